@@ -1,0 +1,1 @@
+"""Pure estimators of tuning, from the moves of all chains together."""

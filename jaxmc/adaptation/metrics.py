@@ -1,0 +1,82 @@
+"""Metrics, each stored as a factor A of the inverse mass matrix A Aᵀ.
+
+Momentum lives in whitened coordinates, where it is standard normal. Any A gives a valid sampler,
+so rounding in an ill-conditioned metric costs speed but never correctness. Each method takes one
+vector, or a matrix of them as columns.
+"""
+
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.trees import pytree
+
+
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """At full precision: accelerators round float32 products to 10 bits or fewer by default."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+def column_sums(x: jax.Array) -> jax.Array:
+    """As a product, since XLA does not vectorize a sum down a few rows on a CPU."""
+    return matmul(jnp.ones(len(x), x.dtype), x)
+
+
+def scale_rows(factors: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.expand_dims(factors, range(1, x.ndim)) * x
+
+
+@pytree
+class Diagonal:
+    scale: jax.Array
+
+    def velocity(self, momentum: jax.Array) -> jax.Array:
+        """A p."""
+        return scale_rows(self.scale, momentum)
+
+    def force(self, gradient: jax.Array) -> jax.Array:
+        """Aᵀ g."""
+        return scale_rows(self.scale, gradient)
+
+    def whiten(self, moves: jax.Array) -> jax.Array:
+        """A⁻¹ x."""
+        return scale_rows(1 / self.scale, moves)
+
+
+@pytree
+class Dense:
+    factor: jax.Array  # Lower triangular.
+
+    def velocity(self, momentum: jax.Array) -> jax.Array:
+        return matmul(self.factor, momentum)
+
+    def force(self, gradient: jax.Array) -> jax.Array:
+        return matmul(self.factor.T, gradient)
+
+    def whiten(self, moves: jax.Array) -> jax.Array:
+        return jax.lax.linalg.triangular_solve(self.factor, moves, left_side=True, lower=True)
+
+
+@pytree
+class LowRank:
+    """A diagonal scale, after stretching a few orthonormal directions (the columns of `basis`)."""
+
+    scale: jax.Array
+    basis: jax.Array
+    stretch: jax.Array
+
+    def velocity(self, momentum: jax.Array) -> jax.Array:
+        return scale_rows(self.scale, self._stretched(momentum, self.stretch))
+
+    def force(self, gradient: jax.Array) -> jax.Array:
+        return self._stretched(scale_rows(self.scale, gradient), self.stretch)
+
+    def whiten(self, moves: jax.Array) -> jax.Array:
+        return self._stretched(scale_rows(1 / self.scale, moves), 1 / self.stretch)
+
+    def _stretched(self, x: jax.Array, factors: jax.Array) -> jax.Array:
+        return x + matmul(self.basis * (factors[None] - 1), matmul(self.basis.T, x))
+
+
+Metric: TypeAlias = Diagonal | Dense | LowRank

@@ -1,0 +1,65 @@
+"""Learn the step size from energy errors, and the trajectory's length from distance travelled."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.adaptation.metrics import matmul
+
+# This root-mean-square energy error is an acceptance rate near 85% on a Gaussian. Unlike that
+# rate it also notices a few gross errors, the mark of a neck that the steps are too long for.
+_RMS_ERROR = 0.45
+_GROSS_ERROR = 10.0
+# Gross errors at a wall do not fall with the step size, so stop once the others are this small.
+_SMALLEST_TYPICAL_ERROR = 0.02
+
+# A little under a quarter period of a unit Gaussian; leftover momentum carries on from there.
+_LENGTH = 1.4
+_FRICTION = 0.45
+
+
+class Spread(NamedTuple):
+    """Standard deviations of the whitened posterior, as far as chains travel in a few steps."""
+
+    typical: jax.Array
+    widest: jax.Array
+
+
+def step_size_ratio(energy_errors: jax.Array, rounding: jax.Array) -> jax.Array:
+    """By how much to multiply the step size. Errors up to `rounding` are not its fault."""
+    finite = jnp.isfinite(energy_errors)
+    errors = jnp.fmin(jnp.maximum(abs(energy_errors) - rounding, 1e-4), _GROSS_ERROR)
+    typical = jnp.exp(jnp.log(errors).mean(where=finite))
+    return jnp.fmax(
+        _RMS_ERROR / jnp.sqrt((errors**2).mean()), _SMALLEST_TYPICAL_ERROR / typical
+    ) ** (1 / 3)
+
+
+def measure_spread(travels: jax.Array, direction: jax.Array) -> tuple[Spread, jax.Array]:
+    """The spread shown by whitened `travels`, and a better guess of the widest direction.
+
+    The width is measured along the old guess: a direction fitted to the same few travels would
+    look wide by chance.
+    """
+    variances = jnp.maximum((travels**2).mean(1) / 2, 1e-30)
+    along = matmul(direction, travels)
+    widest = jnp.sqrt(jnp.maximum((along**2).mean() / 2, variances.mean()))
+    pulled = matmul(travels, along) / (along**2).sum()
+    pulled = matmul(travels, matmul(pulled, travels))
+    pulled = direction / 2 + pulled / jnp.linalg.norm(pulled)
+    pulled = pulled / jnp.linalg.norm(pulled)
+    spread = Spread(jnp.exp(jnp.log(variances).mean() / 2), widest)
+    return spread, jnp.where(jnp.isfinite(pulled).all(), pulled, direction)
+
+
+def trajectory_length(spread: Spread) -> jax.Array:
+    """Between what the widest direction needs and what would swing the others to their mirror."""
+    compromise = _LENGTH * spread.typical**0.6 * spread.widest**0.4
+    return jnp.maximum(compromise, spread.widest / 2)
+
+
+def persistence(spread: Spread, length: jax.Array) -> jax.Array:
+    """The share of momentum to keep after each trajectory: enough to cross the widest direction."""
+    angle = jnp.minimum(length / spread.widest, jnp.pi / 2)
+    return jnp.minimum(jnp.cos(angle), jnp.exp(-_FRICTION * angle))

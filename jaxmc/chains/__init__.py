@@ -1,0 +1,1 @@
+"""Drivers: start, warm up and run many chains."""

@@ -1,0 +1,121 @@
+"""Watch chains come in: have they arrived, which are lost, and are they stationary?
+
+Memory is two snapshots of the chains, however long warm-up lasts.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.trees import PyTree
+
+# Steps this far apart count as separate observations of one chain.
+_SPACING = 16
+_PATIENCE_ROUNDS = 10
+_NEGLIGIBLE_LOG_MASS = 15.0
+_VOLUME_DOUBT = 0.3  # In log width, per coordinate.
+_RARE = 0.05
+
+
+class Climb(NamedTuple):
+    """The log-density's progress."""
+
+    heights: jax.Array  # `(observation, chain)`, from the last round.
+    mass: jax.Array
+    strikes: jax.Array  # Rounds in a row that each chain has looked lost.
+    arrived: jax.Array
+
+
+class Drift(NamedTuple):
+    """The positions' progress since the chains arrived."""
+
+    snapshot: jax.Array  # `(coordinate, observation, chain)`.
+    taken_at: jax.Array
+    rounds: jax.Array
+    stationary: jax.Array
+
+
+def observations(record: PyTree) -> PyTree:
+    """From `(..., step, chain)`: the last step, and earlier ones far enough from it."""
+    return jax.tree.map(lambda x: x[..., (x.shape[-2] - 1) % _SPACING :: _SPACING, :], record)
+
+
+def start(free: jax.Array, round_length: int) -> tuple[Climb, Drift]:
+    """Before the first round, from `(coordinate, chain)` starts."""
+    size, chains = free.shape
+    shape = (math.ceil(round_length / _SPACING), chains)
+    zero, no = jnp.zeros((), jnp.int32), jnp.array(False)
+    unknown = jnp.full(shape, jnp.nan, free.dtype)
+    climb = Climb(unknown, unknown[0], jnp.zeros(chains, jnp.int32), no)
+    return climb, Drift(jnp.zeros((size, *shape), free.dtype), zero, zero, no)
+
+
+def watch_climb(
+    climb: Climb, heights: jax.Array, log_volume: jax.Array, size: int
+) -> tuple[Climb, jax.Array, jax.Array]:
+    """Take in one round. Also returns which chains are lost, and which are fit to replace them.
+
+    The log mass around a chain is its height plus its log volume. A chain is behind when that is
+    far below the best, and lost when it will not catch up soon. So a second mode that is low
+    because it is wide, or that chains are still climbing, is left alone.
+    """
+    height = heights.mean(0)
+    moved = jnp.isfinite(log_volume)
+    # A chain that did not move shows no volume. If it never has, its height alone speaks.
+    unmoved = jnp.where(jnp.isnan(climb.mass), height + log_volume.mean(where=moved), climb.mass)
+    mass = jnp.where(moved, height + log_volume, unmoved)
+    gain = mass - climb.mass
+    noise = jnp.exp(jnp.log(abs(gain) + 1e-3).mean(where=moved & jnp.isfinite(gain)))
+    margin = _NEGLIGIBLE_LOG_MASS + _VOLUME_DOUBT * size + 7 * noise
+    best = jnp.argmax(jnp.where(moved, mass, -jnp.inf))
+    gap = mass[best] - mass
+    light = gap > margin
+    # Volumes are underestimated where a mode has another shape than the metric expects, so
+    # chains that stand as high as the best are doubted only if they are rare.
+    behind = light & ((height[best] - height > margin) | (light.mean() <= _RARE))
+
+    # Counting who rose keeps one chain's leap from hiding or faking a trend.
+    rose = jnp.where(heights <= climb.heights, jnp.sign(heights - climb.heights), 1)
+    trend = rose.mean(where=~behind[None])
+    chance = min(2.5 / math.sqrt(heights.size), 0.9)
+    rising = trend > max(chance, 0.15)
+    stalled = behind & ~rising & (gain * _PATIENCE_ROUNDS < gap)
+    strikes = jnp.where(stalled, climb.strikes + 1, 0)
+    lost = strikes >= 2
+
+    relapsed = (trend > max(2 * chance, 0.5)) | (behind.mean() > 2 * _RARE)
+    arrived = jnp.where(climb.arrived, ~relapsed, ~rising & ~behind.any())
+    fit = ~light & (gap < margin / 2)
+    return Climb(heights, mass, jnp.where(lost, 0, strikes), arrived), lost & fit.any(), fit
+
+
+def watch_drift(drift: Drift, now: jax.Array, arrived: jax.Array) -> Drift:
+    """Stationary: since the snapshot chains forgot their place, and kept their mean and spread.
+
+    The snapshot is renewed at doubling times, so the test looks as far back as a slow kernel needs.
+    """
+    both = jnp.stack([drift.snapshot, now]).reshape(2, len(now), -1)
+    both = both - both.mean((0, 2), keepdims=True)
+    count = both.shape[2]
+    tolerance = math.sqrt(2 * math.log(len(now)) + 10) / math.sqrt(count)
+
+    def rms(x: jax.Array) -> jax.Array:
+        return jnp.sqrt((x**2).mean(-1))
+
+    changes = jnp.stack([both[1] - both[0], abs(both[1]) - abs(both[0])])
+    moved = abs(changes.mean(-1)) > min(max(tolerance, 0.01), 0.8) * rms(changes)
+    correlation = (both[0] * both[1]).mean(-1) / (rms(both[0]) * rms(both[1]))
+    remembers = correlation > min(max(tolerance, 0.1), 0.8)
+
+    rounds = jnp.where(arrived, drift.rounds + 1, 0)
+    old_enough = (rounds - drift.taken_at >= 2) & (2 * rounds >= 3 * drift.taken_at)
+    passed = old_enough & ~moved.any() & ~remembers.any() & jnp.isfinite(rms(both)).all()
+    renew = rounds >= 2 * drift.taken_at
+    return Drift(
+        jnp.where(renew, now, drift.snapshot),
+        jnp.where(renew | ~arrived, rounds, drift.taken_at),
+        rounds,
+        arrived & (drift.stationary | passed),
+    )

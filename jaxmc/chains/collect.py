@@ -1,0 +1,102 @@
+"""Keep draws on the host, and decide when there are enough."""
+
+import math
+import time
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from jaxmc.chains.progress import Progress
+from jaxmc.chains.runner import Runner
+from jaxmc.chains.stepping import Chains, draws_first, visible
+from jaxmc.diagnostics.health import GOOD_RHAT
+from jaxmc.draws.draws import Draws
+from jaxmc.draws.problems import Checkup, Report
+from jaxmc.kernels.base import Kernel
+
+_FIRST_DRAWS = 32
+_MOST_GROWTH = 8
+# Keeping about four draws per effective draw loses only a few percent of the information.
+_DRAWS_PER_EFFECTIVE_DRAW = 4
+_CHAINS_AT_GOOD_RHAT = 256
+_STEPS_PER_EFFECTIVE_DRAW = 1000
+_SMALLEST_BUDGET = 2000
+_HOPELESS_AFTER = 1000
+_SECONDS_PER_UPDATE = 0.3
+
+
+def default_budget(ess: float, num_chains: int) -> int:
+    """The most steps per chain that a run for `ess` effective draws may take."""
+    return max(_SMALLEST_BUDGET, math.ceil(_STEPS_PER_EFFECTIVE_DRAW * ess / num_chains))
+
+
+class Collector:
+    """A frozen kernel, its chains, and their draws so far as `(*shape, draw, chain)` arrays."""
+
+    def __init__(self, runner: Runner, kernel: Kernel, chains: Chains, report: Report) -> None:
+        self.runner, self.kernel, self.chains, self.report = runner, kernel, chains, report
+        self.length = 0
+        self.kept = jax.tree.map(
+            lambda x: np.empty((*x.shape[:-1], 0, x.shape[-1]), x.dtype), visible(chains.states)
+        )
+        self._pace = runner.capacity
+
+    def draw_up_to(self, length: int, progress: Progress) -> None:
+        def grown(old: np.ndarray) -> np.ndarray:
+            new = np.empty((*old.shape[:-2], length, old.shape[-1]), old.dtype)
+            new[..., : self.length, :] = old
+            return new
+
+        self.kept, thin = jax.tree.map(grown, self.kept), self.report.thin
+        progress.total = progress.steps + (length - self.length) * thin
+        while self.length < length:
+            # The clock sets only how often the bar moves and Ctrl-C is heard, not any draw.
+            began, count = time.perf_counter(), min(self._pace, length - self.length)
+            part = slice(self.length, self.length + count)
+            out = jax.tree.map(lambda x, part=part: x[..., part, :], self.kept)
+            self.chains, divergences = self.runner.fill(self.kernel, self.chains, out, thin)
+            self.report = replace(self.report, divergences=self.report.divergences + divergences)
+            self.length += count
+            self._pace = math.ceil(count * _SECONDS_PER_UPDATE / (time.perf_counter() - began))
+            progress.update(count * thin)
+
+    def draw_until_converged(self, progress: Progress) -> Checkup:
+        """Draw until there are `report.wanted_ess` effective draws, or no hope of them."""
+        wanted, max_steps = self.report.wanted_ess, self.report.max_steps
+        chains = self.runner.num_chains
+        # R-hat is about 1 + 1 / (ESS per chain), which very many chains need not each reach.
+        rhat_excess = min(0.05, (GOOD_RHAT - 1) * max(1, chains / _CHAINS_AT_GOOD_RHAT))
+        length = max(_FIRST_DRAWS, math.ceil(max(wanted / 4, 1000) / chains))
+        last_ess = 0.0
+        while True:
+            self.draw_up_to(min(length + length % 2, max_steps // self.report.thin), progress)
+            checkup = self.checkup()
+            if (self.length + 1) * self.report.thin > max_steps or not checkup.is_measurable:
+                return checkup
+            ess, unconverged = checkup.smallest_ess, any(checkup.unconverged())
+            growth = max(wanted / ess, (checkup.largest_rhat - 1) / rhat_excess)
+            if growth <= 1 and not unconverged:
+                return checkup
+            stalled = unconverged and ess < 1.2 * last_ess and ess < 10 * chains
+            if stalled and checkup.steps >= _HOPELESS_AFTER:
+                return checkup
+            last_ess = ess
+            growth = 1.04 * max(growth, 2 if unconverged else 1.02)
+            # A projection from few draws is pessimistic, so a long way is covered in two goes.
+            growth = min(growth if growth < 2.5 else growth / 1.6, _MOST_GROWTH)
+            self._thin_out(self.length * chains / ess / _DRAWS_PER_EFFECTIVE_DRAW)
+            length = math.ceil(self.length * growth)
+
+    def checkup(self) -> Checkup:
+        return Checkup(*draws_first(self.kept), self.report)
+
+    def result(self) -> Draws:
+        return Draws(*jax.device_put(draws_first(self.kept)), self.report)
+
+    def _thin_out(self, factor: float) -> None:
+        by = min(int(factor), self.length // _FIRST_DRAWS)
+        if by > 1:
+            self.kept = jax.tree.map(lambda x: x[..., (self.length - 1) % by :: by, :], self.kept)
+            self.length = math.ceil(self.length / by)
+            self.report = replace(self.report, thin=self.report.thin * by)

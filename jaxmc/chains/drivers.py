@@ -1,0 +1,128 @@
+"""`warmup` and `run`, for users who hold their own kernel and states."""
+
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.chains import rounds
+from jaxmc.chains.collect import Collector
+from jaxmc.chains.progress import Progress
+from jaxmc.chains.runner import Runner
+from jaxmc.chains.starts import check_starts
+from jaxmc.chains.stepping import (
+    Chains,
+    advance,
+    chains_first,
+    chains_last,
+    draws_first,
+    new_chains,
+)
+from jaxmc.compilation import is_staged, light_jit
+from jaxmc.draws.draws import Draws
+from jaxmc.draws.problems import Report
+from jaxmc.failure import InferenceWarning, whole_number
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.user import adopt
+from jaxmc.randomness import as_key
+from jaxmc.trees import Key, is_traced, named_leaves
+
+
+def warmup(
+    key: Key,
+    kernel: Any,
+    states: Any,
+    *,
+    num_warmup: int | None = None,
+    progress: bool | None = None,
+) -> tuple[Any, Any]:
+    """Burn in and tune, from all chains at once; return the frozen kernel and the states.
+
+    `states` is `jax.vmap(kernel.init)(positions)`. Warm-up ends when the tuning has settled and
+    the chains are stationary, or after exactly `num_warmup` steps.
+    """
+    plan = rounds.make_plan(_count_chains(states), num_warmup)
+    adopted, chains = _enter(key, kernel, states)
+    state = _begin(adopted, chains, plan=plan)
+    if is_staged(state):
+        state = rounds.finish_staged(state, plan)
+    else:
+        runner = Runner(state.kernel, state.chains, plan.round_length)
+        state = rounds.finish_on_host(state, plan, runner, progress)
+        if plan.stops_early and not state.drift.stationary:
+            warnings.warn(
+                f"The chains were not stationary after {rounds.steps_taken(state.rounds, plan):,} "
+                "warm-up steps. They may sit in different modes, or mix slowly: read `problems` "
+                "on their draws, or pass a larger num_warmup.",
+                InferenceWarning,
+                stacklevel=2,
+            )
+    return state.kernel if adopted is kernel else kernel, _leave(state.chains.states)
+
+
+def run(
+    key: Key, kernel: Any, states: Any, num_steps: int, *, progress: bool | None = None
+) -> tuple[Any, Draws]:
+    """Step every chain `num_steps` times, tuning nothing; return the last states and the draws."""
+    num_steps = whole_number("num_steps", num_steps)
+    _count_chains(states)
+    kernel, chains = _enter(key, kernel, states)
+    report = new_report(kernel)
+    if is_staged((kernel, chains)):
+        chains, draws = draw_staged(kernel, chains, report, num_steps)
+    else:
+        collector = Collector(Runner(kernel, chains, 1), kernel, chains, report)
+        with Progress("Sampling", None, progress) as bar:
+            collector.draw_up_to(num_steps, bar)
+        chains, draws = collector.chains, collector.result()
+    return _leave(chains.states), draws
+
+
+@partial(jax.jit, static_argnames="length")
+def draw_staged(
+    kernel: Kernel, chains: Chains, report: Report, length: int
+) -> tuple[Chains, Draws]:
+    chains, record = advance(kernel, chains, length, 1, length, 1)
+    report = replace(report, divergences=record.divergences.sum())
+    return chains, Draws(*draws_first(record[:2]), report)
+
+
+def new_report(kernel: Kernel, **fields: Any) -> Report:
+    if kernel.target is None:
+        return Report(**fields)
+    varies = np.concatenate([s.varies.ravel() for _, s in kernel.target.space.supports])
+    return Report(**fields, fixed=tuple(np.flatnonzero(~varies).tolist()))
+
+
+def _count_chains(states: Any) -> int:
+    shapes = {name: np.shape(leaf) for name, leaf in named_leaves(states)}
+    counts = {shape[0] if shape else 0 for shape in shapes.values()}
+    if len(counts) != 1 or 0 in counts:
+        raise ValueError(
+            "states needs one leading chain axis on every leaf, as jax.vmap(kernel.init)(positions) "
+            f"gives; got shapes {shapes}."
+        )
+    return counts.pop()
+
+
+def _enter(key: Key, kernel: Any, states: Any) -> tuple[Kernel, Chains]:
+    adopted, states = adopt(kernel, states)
+    if adopted.target is not None:
+        adopted.target.space.as_position(states.position, _count_chains(states))
+    chains = _refreshed(as_key(key), adopted, states)
+    if adopted.target is not None and not is_traced(chains):
+        points = jax.tree.map(lambda x: np.asarray(x).T, chains.states.point)
+        check_starts(adopted.target, points, given=True)
+    return adopted, chains
+
+
+@light_jit()
+def _refreshed(key: Key, kernel: Kernel, states: Any) -> Chains:
+    return new_chains(key, chains_last(jax.vmap(kernel.refresh)(states)))
+
+
+_begin = light_jit("plan")(rounds.begin)
+_leave = light_jit()(chains_first)

@@ -1,0 +1,159 @@
+"""From a target to checked draws."""
+
+import math
+import numbers
+import warnings
+from typing import Any
+
+import jax
+
+from jaxmc.chains import rounds
+from jaxmc.chains.collect import Collector, default_budget
+from jaxmc.chains.drivers import draw_staged, new_report
+from jaxmc.chains.progress import Progress
+from jaxmc.chains.rounds import Plan, Warmup
+from jaxmc.chains.runner import Runner
+from jaxmc.chains.starts import check_starts, find_starts, given_starts, user_states
+from jaxmc.chains.stepping import chains_last, new_chains
+from jaxmc.compilation import is_staged, light_jit
+from jaxmc.draws.draws import Draws
+from jaxmc.failure import InferenceWarning, whole_number
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.hmc import hmc
+from jaxmc.kernels.user import adopt
+from jaxmc.model.target import Point, Target
+from jaxmc.randomness import as_key, split_words
+from jaxmc.trees import Key, PyTree, is_traced
+
+DEFAULT_ESS = 10_000
+
+
+def sample(
+    key: Key,
+    target_or_kernel: Any,
+    *,
+    num_chains: int | None = None,
+    num_warmup: int | None = None,
+    num_draws: int | None = None,
+    ess: float | None = None,
+    init: PyTree = None,
+    max_steps: int | None = None,
+    progress: bool | None = None,
+) -> Draws:
+    """Start chains, warm them up, and draw until they have converged.
+
+    Args:
+        key: From `jax.random.key` or `jax.random.PRNGKey`.
+        target_or_kernel: A `Target`, which is sampled by `hmc`, or any kernel.
+        num_chains: By default 64 to 256 on a CPU, and up to 4,096 on an accelerator.
+        num_warmup: Steps of warm-up. By default it ends once tuned and stationary.
+        num_draws: Draws per chain. With it the call works under `jit` and `vmap`.
+        ess: Otherwise, the effective draws wanted of every parameter and of its squared
+            deviation; 10,000 by default.
+        init: One position, or one per chain. By default uniform(-2, 2), unconstrained.
+        max_steps: The budget per chain after warm-up, when drawing until converged. By default
+            1,000 steps for each effective draw, shared among the chains, and at least 2,000.
+        progress: Whether to show a bar. By default long runs do, on a terminal or in a notebook.
+
+    Returns:
+        Draws. If a check failed there is an `InferenceWarning`, and `problems` says why.
+
+    >>> import jax, jaxmc as mc
+    >>> target = mc.Target(lambda p: -p["x"], {"x": mc.positive()})
+    >>> draws = mc.sample(jax.random.key(0), target)
+    >>> round(float(draws.mean()["x"]), 1)
+    1.0
+    """
+    key = as_key(key)
+    num_chains, num_draws, max_steps = (
+        None if value is None else whole_number(name, value)
+        for name, value in [
+            ("num_chains", num_chains),
+            ("num_draws", num_draws),
+            ("max_steps", max_steps),
+        ]
+    )
+    wanted = _wanted_ess(ess, num_draws, max_steps)
+    if num_draws is None and is_staged((key, target_or_kernel, init)):
+        raise ValueError("Under jit or vmap the length of a run must be fixed: pass num_draws=.")
+    state, plan = _start(key, target_or_kernel, init, num_chains, num_warmup)
+
+    if num_draws is not None and is_staged(state):
+        state = rounds.finish_staged(state, plan)
+        warm = rounds.steps_taken(state.rounds, plan)
+        report = new_report(state.kernel, num_warmup=warm, stationary=state.drift.stationary)
+        return draw_staged(state.kernel, state.chains, report, num_draws)[1]  # type: ignore[no-any-return]
+
+    runner = Runner(state.kernel, state.chains, plan.round_length)
+    state = rounds.finish_on_host(state, plan, runner, progress)
+    report = new_report(
+        state.kernel,
+        num_warmup=rounds.steps_taken(int(state.rounds), plan),
+        stationary=bool(state.drift.stationary),
+        wanted_ess=wanted,
+        max_steps=max_steps or default_budget(wanted, runner.num_chains),
+    )
+    collector = Collector(runner, state.kernel, state.chains, report)
+    with Progress("Sampling", None, progress) as bar:
+        if num_draws is None:
+            checkup = collector.draw_until_converged(bar)
+        else:
+            collector.draw_up_to(num_draws, bar)
+            checkup = collector.checkup()
+    draws = collector.result()
+    vars(draws)["problems"] = checkup.problems()  # Fills the cache with checks already made.
+    if draws.problems:
+        warnings.warn("\n".join(draws.problems), InferenceWarning, stacklevel=2)
+    return draws
+
+
+def _wanted_ess(ess: Any, num_draws: int | None, max_steps: int | None) -> int:
+    if num_draws is not None:
+        if ess is not None or max_steps is not None:
+            raise ValueError("num_draws fixes the length, so ess and max_steps cannot be given.")
+        return 0
+    if ess is None:
+        return DEFAULT_ESS
+    if isinstance(ess, bool) or not isinstance(ess, numbers.Real):
+        raise TypeError(f"ess must be a number, got {ess!r}.")
+    if not 0 < float(ess) < math.inf:
+        raise ValueError(f"ess must be positive and finite, got {ess}.")
+    return math.ceil(ess)
+
+
+def _start(
+    key: Key, kernel: Any, init: PyTree, num_chains: int | None, num_warmup: int | None
+) -> tuple[Warmup, Plan]:
+    if isinstance(kernel, Target):
+        kernel = hmc(kernel)
+    if not isinstance(kernel, Kernel) or kernel.target is None:
+        kernel, states = adopt(kernel, user_states(kernel, init, num_chains))
+        plan = rounds.make_plan(len(jax.tree.leaves(states)[0]), num_warmup)
+        return _begin_from_states(key, kernel, states, plan=plan), plan
+
+    positions, num_chains = given_starts(kernel.target, init, num_chains)
+    plan = rounds.make_plan(num_chains, num_warmup)
+    state, points = _begin_on_target(key, kernel, positions, num_chains=num_chains, plan=plan)
+    if not is_traced(points):
+        check_starts(kernel.target, points, given=init is not None)
+    return state, plan
+
+
+@light_jit("plan")
+def _begin_from_states(key: Key, kernel: Kernel, states: Any, *, plan: Plan) -> Warmup:
+    return rounds.begin(kernel, new_chains(key, chains_last(states)), plan)
+
+
+@light_jit("num_chains", "plan")
+def _begin_on_target(
+    key: Key, kernel: Kernel, positions: PyTree, *, num_chains: int, plan: Plan
+) -> tuple[Warmup, Point]:
+    target = kernel.target
+    assert target is not None
+    start_key, key = split_words(key, 2)
+    if positions is None:
+        points = find_starts(start_key, target, num_chains)
+    else:
+        points = jax.vmap(target.evaluate)(jax.vmap(target.space.unconstrain)(positions))
+    states = jax.vmap(kernel.init_at, out_axes=-1)(points)
+    return rounds.begin(kernel, new_chains(key, states), plan), points

@@ -1,0 +1,94 @@
+"""Step many chains: one compiled program, which warm-up and sampling share."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.kernels.base import Kernel
+from jaxmc.randomness import split_words, standard_key
+from jaxmc.trees import Key, PyTree
+
+
+class Chains(NamedTuple):
+    """Chains lie along each leaf's last axis. With its own key, a chain can run in any block."""
+
+    keys: jax.Array
+    states: Any
+
+
+class Record(NamedTuple):
+    """Leaves are `(*shape, draw, chain)`, so that each scalar's draws lie together."""
+
+    position: PyTree
+    stats: PyTree
+    signals: PyTree
+    divergences: jax.Array  # One count per chain.
+
+
+def new_chains(key: Key, states: Any) -> Chains:
+    """From states with chains on the last axis."""
+    return Chains(split_words(key, jax.tree.leaves(states)[0].shape[-1]).T, states)
+
+
+def chains_last(tree: PyTree) -> PyTree:
+    """With chains on the last axis, small models vectorize across chains."""
+    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), tree)
+
+
+def chains_first(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), tree)
+
+
+def draws_first(tree: PyTree) -> PyTree:
+    """From a record's `(*shape, draw, chain)` to the user's `(chain, draw, *shape)`."""
+    return jax.tree.map(lambda x: x.transpose(-1, -2, *range(x.ndim - 2)), tree)
+
+
+def step_all(kernel: Kernel, chains: Chains) -> Chains:
+    words = jax.vmap(lambda key: split_words(key, 2), in_axes=-1, out_axes=-1)(chains.keys)
+    return Chains(words[0], kernel.step_chains(standard_key(words[1].T), chains.states))
+
+
+def visible(states: Any) -> tuple[PyTree, PyTree]:
+    """The position and statistics of a state; one with no `position` is its own."""
+    return getattr(states, "position", states), getattr(states, "stats", {})
+
+
+def advance(
+    kernel: Kernel, chains: Chains, count: Any, thin: Any, capacity: int, round_length: int
+) -> tuple[Chains, Record]:
+    """Take `count * thin` steps, and fill the first `count` of `capacity` places for draws.
+
+    The signals of the first `round_length` draws come too.
+    """
+
+    def buffers(tree: PyTree, length: int) -> PyTree:
+        return jax.tree.map(
+            lambda x: jnp.zeros((*x.shape[:-1], length, x.shape[-1]), x.dtype), tree
+        )
+
+    def step(i: jax.Array, carry: tuple[Chains, Record]) -> tuple[Chains, Record]:
+        (chains, record), i = carry, jnp.asarray(i)
+        chains = step_all(kernel, chains)
+        position, stats = visible(chains.states)
+        # Past a buffer's end the index is clamped, so the signals cost no more memory traffic.
+        written = jax.tree.map(
+            lambda buffer, x: jax.lax.dynamic_update_index_in_dim(
+                buffer,
+                x,
+                jax.lax.div(i, jnp.asarray(thin, i.dtype)),
+                -2,
+                allow_negative_indices=False,
+            ),
+            record[:3],
+            (position, stats, kernel.signals(chains.states)),
+        )
+        diverged = stats["diverged"].astype(jnp.int32) if "diverged" in stats else 0
+        return chains, Record(*written, divergences=record.divergences + diverged)
+
+    position, stats = buffers(visible(chains.states), capacity)
+    signals = buffers(kernel.signals(chains.states), round_length)
+    record = Record(position, stats, signals, jnp.zeros(chains.keys.shape[-1], jnp.int32))
+    chains, record = jax.lax.fori_loop(0, count * thin, step, (chains, record))
+    return chains, record

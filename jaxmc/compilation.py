@@ -1,0 +1,48 @@
+"""Where and how programs get compiled."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+
+from jaxmc.trees import PyTree, is_traced
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_SMALL_INPUT = 2**19
+
+
+def on_cpu() -> bool:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return bool(getattr(chosen, "platform", chosen or jax.default_backend()) == "cpu")
+
+
+def is_staged(arguments: PyTree) -> bool:
+    """Whether work on `arguments` is being traced, so that the host cannot look at its results."""
+    # Inside `jit` even an operation on a constant gives a tracer.
+    return is_traced(arguments) or is_traced(jax.device_put(0))
+
+
+def light_jit(*static_argnames: str) -> Callable[[Function], Function]:
+    """`jit` for a program that runs only a few times.
+
+    On a CPU, optimizing its machine code would take a second and, unless the inputs are large,
+    save milliseconds.
+    """
+
+    def decorate(function: Function) -> Function:
+        optimized = jax.jit(function, static_argnames=static_argnames)
+        options = {"xla_backend_optimization_level": 0}
+        quick = jax.jit(function, static_argnames=static_argnames, compiler_options=options)
+
+        @wraps(function)
+        def call(*arguments: Any, **named: Any) -> Any:
+            leaves = jax.tree.leaves(arguments)
+            small = on_cpu() and not is_staged(leaves) and sum(map(np.size, leaves)) < _SMALL_INPUT
+            return (quick if small else optimized)(*arguments, **named)
+
+        return cast(Function, call)
+
+    return decorate

@@ -1,0 +1,1 @@
+"""Convergence diagnostics: arrays in, arrays out."""

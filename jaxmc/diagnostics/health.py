@@ -1,0 +1,69 @@
+"""Everything that the stopping rule and `Draws.problems` ask of each column, in one pass."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import fdtri
+
+from jaxmc.diagnostics.columns import map_columns, pooled, standardize
+from jaxmc.diagnostics.mixing import SplitChains
+
+GOOD_RHAT = 1.01
+
+# The chance that healthy chains fail a test, shared among all columns.
+_FALSE_ALARM = 1e-4
+_BATCHES = 4
+# Batches not much longer than the autocorrelation time understate a chain's own noise.
+_CORRELATION_ALLOWANCE = 2.0
+_NEGLIGIBLE_DRIFT = 0.05
+
+
+class Health(NamedTuple):
+    """One entry per column."""
+
+    ess: np.ndarray  # The smaller of the ESS of x and of (x - mean)².
+    rhat: np.ndarray
+    disagrees: np.ndarray  # Chains differ by more than their own fluctuation explains.
+    drifts: np.ndarray  # The chains' two halves differ, all in one direction.
+    resolution: np.ndarray  # The gap between neighbouring floats, in standard deviations.
+
+
+def examine(leaves: list[np.ndarray]) -> Health:
+    """Examine arrays of `(column, draw, chain)`, each with at least four draws."""
+    found = np.concatenate([map_columns(_statistics, leaf) for leaf in leaves], axis=1)
+    ess, rhat, disagreement, drift, drift_ratio, resolution = found
+    _, draws, chains = leaves[0].shape
+    confidence = 1 - _FALSE_ALARM / len(ess)
+    within_degrees = 2 * chains * (min(_BATCHES, draws // 2) - 1)
+    limit = _CORRELATION_ALLOWANCE * fdtri(2 * chains - 1, within_degrees, confidence)
+    disagrees = (rhat > GOOD_RHAT) & (disagreement > limit)
+    drifts = (drift > _NEGLIGIBLE_DRIFT) & (drift_ratio > fdtri(1, chains - 1, confidence))
+    return Health(ess, rhat, disagrees, drifts, resolution)
+
+
+def frozen_chains(leaves: list[np.ndarray]) -> np.ndarray:
+    """The indices of chains that never move."""
+    suspects = np.flatnonzero(np.all([(x[:, 0] == x[:, -1]).all(0) for x in leaves], axis=0))
+    still = [(x[:, :, suspects] == x[:, :1, suspects]).all((0, 1)) for x in leaves]
+    return suspects[np.all(still, axis=0)]
+
+
+def _statistics(columns: np.ndarray) -> np.ndarray:
+    deviation, scale = standardize(columns)
+    split = SplitChains(deviation)
+    squares_ess = SplitChains(np.square(deviation, out=deviation)).ess()
+    # The squares of a two-valued column can be constant, which is no fault.
+    ess = np.fmin(split.ess(), squares_ess)
+
+    width, _, n, chains = split.centred.shape
+    batches = min(_BATCHES, n)
+    kept = split.centred[:, :, : n - n % batches]
+    batch_means = kept.reshape(width, 2, batches, n // batches, chains).mean(3)
+    disagreement = batches * split.between / batch_means.var(2, ddof=1).mean((1, 2))
+
+    change = split.means[:, 1] - split.means[:, 0]
+    drift_ratio = (chains - 1) * change.mean(1) ** 2 / change.var(1)
+    spread = np.sqrt(split.total)
+    resolution = np.spacing(np.median(abs(pooled(columns)[:, :9]), axis=1)) / (spread * scale)
+    drift = abs(change.mean(1)) / spread
+    return np.stack([ess, split.rhat(), disagreement, drift, drift_ratio, resolution])

@@ -1,0 +1,1 @@
+"""The result of inference, its checks and its summary."""

@@ -1,0 +1,186 @@
+"""What is wrong with a run, in sentences that name the parameter, the cause and the next step."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from jaxmc.diagnostics.columns import Array, as_columns
+from jaxmc.diagnostics.health import Health, examine, frozen_chains
+from jaxmc.diagnostics.mixing import FEWEST_DRAWS
+from jaxmc.trees import PyTree, entry_name, list_names, named_leaves, pytree, static
+
+FEWEST_EFFECTIVE_DRAWS = 100
+# Among a million steps a few diverge on almost any curved posterior, without biasing it.
+DIVERGENCE_RATE = 1e-3
+
+_FROZEN_AFTER = 50
+_COARSEST_POSITION = 0.1
+_COARSEST_LOG_DENSITY = 0.2
+
+
+@pytree
+class Report:
+    """How a run went, beyond what its draws show."""
+
+    num_warmup: Array = 0
+    stationary: Array = False  # Warm-up saw the chains forget where they were and stop drifting.
+    thin: Array = 1
+    divergences: Array = 0  # In every step after warm-up, thinned away or not.
+    wanted_ess: Array = 0
+    max_steps: Array = 0
+    fixed: tuple[int, ...] = static(default=())  # Entries constant by their support.
+
+
+class Checkup:
+    """The checks of one run, whose leaves are NumPy arrays with `(chain, draw)` axes."""
+
+    def __init__(self, values: PyTree, stats: PyTree, report: Report) -> None:
+        self.report, self.stats = report, stats
+        leaves = named_leaves(values)
+        self.shapes = [(name, leaf.shape[2:]) for name, leaf in leaves]
+        self.columns = [as_columns(leaf) for _, leaf in leaves]
+        _, self.draws, self.chains = self.columns[0].shape
+        self.steps = self.draws * int(report.thin)
+        self.varies = np.ones(sum(map(len, self.columns)), bool)
+        self.varies[list(report.fixed)] = False
+
+    @cached_property
+    def health(self) -> Health:
+        return examine(self.columns)
+
+    @property
+    def is_measurable(self) -> bool:
+        return self.draws >= FEWEST_DRAWS and not np.isnan(self.smallest_ess)
+
+    @property
+    def smallest_ess(self) -> float:
+        return float(self.health.ess[self.varies].min())
+
+    @property
+    def largest_rhat(self) -> float:
+        return float(self.health.rhat[self.varies].max())
+
+    def problems(self) -> list[str]:
+        if not np.isfinite(self.stats.get("log_density", 0)).all():
+            return [
+                "Some chains have no finite log-density, so they could not start. Look for NaN "
+                "in the data, a start outside the support, or a support that does not match."
+            ]
+        found = [*self._divergences(), *self._rounded_density(), *self._frozen()]
+        if self.draws >= FEWEST_DRAWS:
+            found += [*self._degenerate(), *self.unconverged(), *self._too_few()]
+        elif not self.report.stationary:
+            found.append(
+                f"Nothing shows that the chains converged: they were not stationary after "
+                f"{self.report.num_warmup:,} warm-up steps, and {self.draws} draws each are too "
+                "few to check. Leave num_warmup unset, or draw more."
+            )
+        return found
+
+    def unconverged(self) -> Iterator[str]:
+        health, report = self.health, self.report
+        # Chains that mixed during warm-up need not mix again within a shorter run.
+        excused = report.stationary and self.steps < report.num_warmup
+        if not excused and (names := self._names(health.disagrees, health.rhat)):
+            yield (
+                f"Chains disagree about {names} (R-hat up to "
+                f"{health.rhat[health.disagrees].max():.3g}). The posterior may have several "
+                "modes, whose masses these draws do not give, or be improper or slow to explore. "
+                "Check that the priors identify it, or run longer."
+            )
+        if names := self._names(health.drifts, health.rhat):
+            yield (
+                f"Chains still drift in {names} after {report.num_warmup:,} warm-up steps. "
+                "Warm up for longer, and check that the posterior is proper."
+            )
+
+    def _too_few(self) -> Iterator[str]:
+        ess, wanted = self.health.ess, self.report.wanted_ess
+        if names := self._names(ess < (wanted or FEWEST_EFFECTIVE_DRAWS), -ess):
+            reached = f"only {np.nanmin(ess):,.0f} effective draws of {names}"
+            if wanted:
+                yield (
+                    f"Sampling stopped after {self.steps:,} steps per chain with {reached}, short "
+                    f"of {wanted:,}: {self._why_it_stopped()}"
+                )
+            else:
+                yield f"There are {reached}, too few to trust. Draw more, or leave num_draws unset."
+
+    def _why_it_stopped(self) -> str:
+        if self.steps + self.report.thin > self.report.max_steps:
+            return "that is its budget. Reparameterize, or raise max_steps."
+        return "more steps were not helping."
+
+    def _degenerate(self) -> Iterator[str]:
+        health = self.health
+        if names := self._names(np.isnan(health.ess)):
+            yield (
+                f"The draws of {names} are constant or not finite. Check that the kernel updates "
+                "them, that the posterior is proper, and that their spread is not lost to rounding."
+            )
+        coarse = (health.resolution > _COARSEST_POSITION) & ~np.isnan(health.ess)
+        if names := self._names(coarse, health.resolution):
+            yield (
+                f"The spread of {names} is too small beside its size for the floats that hold it. "
+                'Centre it, or call jax.config.update("jax_enable_x64", True) first.'
+            )
+
+    def _frozen(self) -> Iterator[str]:
+        if self.steps >= _FROZEN_AFTER and len(frozen := frozen_chains(self.columns)):
+            yield (
+                f"{len(frozen):,} of {self.chains:,} chains never moved "
+                f"({list_names([str(i) for i in frozen])}): the steps are too long for where "
+                "they stand. Leave the tuning to warm-up, or reparameterize."
+            )
+
+    def _divergences(self) -> Iterator[str]:
+        count, total = int(self.report.divergences), self.steps * self.chains
+        if count > DIVERGENCE_RATE * total + 2:
+            yield (
+                f"{count:,} of {total:,} steps diverged{self._where_steps_diverge()}, so part of "
+                "the posterior may be missed. If that is a hierarchical scale, use a non-centred "
+                "form; if the density is NaN or -inf past a bound, declare it in the support."
+            )
+
+    def _where_steps_diverge(self) -> str:
+        diverged = self.stats["diverged"].T
+        if not diverged.any():
+            return ""
+        with np.errstate(all="ignore"):
+            # The share of draws below the typical divergence is far from a half for the culprit.
+            below = np.concatenate(
+                [
+                    (x < np.median(x[:, diverged], axis=1)[:, None, None]).mean((1, 2))
+                    for x in self.columns
+                ]
+            )
+        offset = np.where(self.varies, abs(below - 0.5), -1)
+        worst = offset.argmax()
+        side = "small" if below[worst] < 0.5 else "large"
+        return f", mostly where {self._entries[worst]} is {side}"
+
+    def _rounded_density(self) -> Iterator[str]:
+        if "log_density" in self.stats:
+            size = abs(self.stats["log_density"][:, -1]).min()
+            if np.spacing(size) > _COARSEST_LOG_DENSITY:
+                yield (
+                    f"The log-density is about {size:.1e} in size, where {size.dtype} rounds it to "
+                    f"steps of {np.spacing(size):.2g} and biases every parameter. Drop its "
+                    'constants, or call jax.config.update("jax_enable_x64", True) first.'
+                )
+
+    @cached_property
+    def _entries(self) -> list[str]:
+        return [
+            entry_name(name, shape, i)
+            for (name, shape), columns in zip(self.shapes, self.columns, strict=True)
+            for i in range(len(columns))
+        ]
+
+    def _names(self, failed: np.ndarray, severity: np.ndarray | None = None) -> str:
+        """The entries that failed, the worst first."""
+        which = np.flatnonzero(failed & self.varies)
+        if severity is not None:
+            which = which[np.argsort(-severity[which], kind="stable")]
+        return list_names([self._entries[i] for i in which])

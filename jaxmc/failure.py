@@ -1,0 +1,22 @@
+"""How inference fails: an error when there is no answer, a warning when it is doubtful."""
+
+import operator
+from typing import Any
+
+
+class InferenceError(RuntimeError):
+    """No right answer can be had. The message gives the cause and the next step."""
+
+
+class InferenceWarning(UserWarning):
+    """Draws exist but a check failed. The same sentences are in `draws.problems`."""
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    """`value` as an int, or an error that names the argument."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}.")
+    number = operator.index(value)
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {number}.")
+    return number

@@ -1,0 +1,1 @@
+"""Kernels, and the parts they are made of."""

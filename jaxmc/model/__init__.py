@@ -1,0 +1,1 @@
+"""Targets, and the supports of their parameters."""

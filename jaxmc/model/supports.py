@@ -1,0 +1,324 @@
+"""Where parameters live, and the maps to there from unconstrained space."""
+
+import abc
+import math
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxmc.failure import whole_number
+from jaxmc.trees import is_traced, pytree, static
+
+Shape: TypeAlias = tuple[int, ...]
+
+# Slack for sums and symmetry in values that were typed in or rounded to float32.
+_TOLERANCE = 1e-4
+
+
+class Support(abc.ABC):
+    """A set of arrays of one shape, and a smooth bijection onto it from `size` real numbers."""
+
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def varies(self) -> np.ndarray:
+        """False for entries that are the same everywhere in the set."""
+        return np.full(self.shape, self.size > 0)
+
+    @abc.abstractmethod
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, ArrayLike]:
+        """The value at the vector `free`, and the log Jacobian determinant there."""
+
+    @abc.abstractmethod
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        """The inverse of `constrain`."""
+
+    @abc.abstractmethod
+    def contains(self, value: np.ndarray) -> bool:
+        """Whether a finite value, or each of a batch of them, is in the interior."""
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """Completes the sentence 'it must be ...'."""
+
+
+@pytree
+class Real(Support):
+    shape: Shape = static()
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, ArrayLike]:
+        return free.reshape(self.shape), 0.0
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        return value.ravel()
+
+    def contains(self, value: np.ndarray) -> bool:
+        return True
+
+    def describe(self) -> str:
+        return "finite"
+
+
+@pytree
+class HalfLine(Support):
+    """Above the bound if `direction` is 1, below it if -1. No bound means zero."""
+
+    bound: Any
+    direction: int = static()
+    shape: Shape = static()
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, ArrayLike]:
+        offset = self.direction * jnp.exp(free).reshape(self.shape)
+        return offset if self.bound is None else self.bound + offset, free.sum()
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        return jnp.log(self._distance(value)).ravel()
+
+    def contains(self, value: np.ndarray) -> bool:
+        return bool((self._distance(value) > 0).all())
+
+    def describe(self) -> str:
+        side = "above" if self.direction > 0 else "below"
+        return "positive" if self.bound is None else f"{side} {self.bound}"
+
+    def _distance(self, value: Any) -> Any:
+        return self.direction * (value if self.bound is None else value - self.bound)
+
+
+@pytree
+class Interval(Support):
+    low: Any
+    high: Any
+    shape: Shape = static()
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, ArrayLike]:
+        free = free.reshape(self.shape)
+        width = self.high - self.low
+        # Measuring from the nearer bound keeps precision at both ends.
+        negative = free < 0
+        log_odds = jnp.where(negative, free, -free)
+        odds = jnp.exp(log_odds)
+        gap = width * odds / (1 + odds)
+        value = jnp.where(negative, self.low + gap, self.high - gap)
+        return value, jnp.sum(jnp.log(width) + log_odds - 2 * jnp.log1p(odds))
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        return (jnp.log(value - self.low) - jnp.log(self.high - value)).ravel()
+
+    def contains(self, value: np.ndarray) -> bool:
+        return bool(((value > self.low) & (value < self.high)).all())
+
+    def describe(self) -> str:
+        return f"strictly between {self.low} and {self.high}"
+
+
+@pytree
+class Simplex(Support):
+    """Stick breaking, under which a Dirichlet's unconstrained coordinates are independent."""
+
+    shape: Shape = static()
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] - 1
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, ArrayLike]:
+        logits = free - self._centre(free.dtype)
+        log_broken = jax.nn.log_sigmoid(logits)
+        log_left = jnp.cumsum(log_broken - logits)
+        log_value = jnp.pad(log_broken, (0, 1)) + jnp.pad(log_left, (1, 0))
+        return jnp.exp(log_value), log_value.sum()
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        left = jax.lax.cumsum(value, reverse=True)[1:]
+        return jnp.log(value[:-1]) - jnp.log(left) + self._centre(value.dtype)
+
+    def contains(self, value: np.ndarray) -> bool:
+        return bool((value > 0).all() and (abs(value.sum(-1) - 1) < _TOLERANCE).all())
+
+    def describe(self) -> str:
+        return "positive and sum to 1"
+
+    def _centre(self, dtype: np.dtype) -> np.ndarray:
+        """The shift that maps zero to equal shares."""
+        return np.log(np.arange(self.size, 0, -1)).astype(dtype)
+
+
+@pytree
+class Ordered(Support):
+    shape: Shape = static()
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, ArrayLike]:
+        return jnp.cumsum(jnp.concatenate([free[:1], jnp.exp(free[1:])])), free[1:].sum()
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        return jnp.concatenate([value[:1], jnp.log(jnp.diff(value))])
+
+    def contains(self, value: np.ndarray) -> bool:
+        return bool((np.diff(value) > 0).all())
+
+    def describe(self) -> str:
+        return "strictly increasing"
+
+
+@pytree
+class Covariance(Support):
+    """Log standard deviations, then the coordinates of the correlation matrix."""
+
+    shape: Shape = static()
+
+    @property
+    def size(self) -> int:
+        return math.comb(self.shape[0] + 1, 2)
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, ArrayLike]:
+        k = self.shape[0]
+        matrix, log_jacobian = Correlation(self.shape).constrain(free[k:])
+        sd = jnp.exp(free[:k])
+        return matrix * jnp.outer(sd, sd), log_jacobian + k * math.log(2) + (k + 1) * free[:k].sum()
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        sd = jnp.sqrt(jnp.diag(value))
+        rest = Correlation(self.shape).unconstrain(value / jnp.outer(sd, sd))
+        return jnp.concatenate([jnp.log(sd), rest])
+
+    def contains(self, value: np.ndarray) -> bool:
+        variance = np.diagonal(value, axis1=-2, axis2=-1)
+        if (variance <= 0).any():
+            return False
+        sd = np.sqrt(variance)
+        return Correlation(self.shape).contains(value / sd[..., None] / sd[..., None, :])
+
+    def describe(self) -> str:
+        return "symmetric and positive definite"
+
+
+@pytree
+class Correlation(Support):
+    """Partial correlations through tanh (Lewandowski, Kurowicka and Joe 2009)."""
+
+    shape: Shape = static()
+
+    @property
+    def size(self) -> int:
+        return math.comb(self.shape[0], 2)
+
+    @property
+    def varies(self) -> np.ndarray:
+        return ~np.eye(self.shape[0], dtype=bool)
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, ArrayLike]:
+        k = self.shape[0]
+        identity = np.eye(k, dtype=free.dtype)
+        angle = jnp.zeros(self.shape, free.dtype).at[np.tril_indices(k, -1)].set(free)
+        log_sech = math.log(2) - jnp.logaddexp(angle, -angle)
+        row_left = jnp.exp(jnp.cumsum(log_sech, axis=1) - log_sech)
+        factor = (jnp.tanh(angle) + identity) * row_left
+        below = jnp.tril(jnp.matmul(factor, factor.T, precision="highest"), -1)
+        powers = np.tril(np.tile(k - np.arange(k), (k, 1)), -1).astype(free.dtype)
+        return below + below.T + identity, jnp.sum(powers * log_sech)
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        factor = jnp.linalg.cholesky(value)
+        rows, columns = np.tril_indices(self.shape[0], -1)
+        to_the_right = jax.lax.cumsum(factor**2, axis=1, reverse=True)[rows, columns + 1]
+        return jnp.arcsinh(factor[rows, columns] / jnp.sqrt(to_the_right))
+
+    def contains(self, value: np.ndarray) -> bool:
+        return bool(
+            (abs(value - np.swapaxes(value, -1, -2)) < _TOLERANCE).all()
+            and (abs(np.diagonal(value, axis1=-2, axis2=-1) - 1) < _TOLERANCE).all()
+            and (np.linalg.eigvalsh(value) > 0).all()
+        )
+
+    def describe(self) -> str:
+        return "symmetric and positive definite, with ones on the diagonal"
+
+
+def is_support(node: Any) -> bool:
+    return isinstance(node, Support)
+
+
+def real(shape: int | Shape = ()) -> Support:
+    """Any real numbers."""
+    return Real(_as_shape(shape))
+
+
+def positive(shape: int | Shape = ()) -> Support:
+    """Numbers above zero."""
+    return HalfLine(None, 1, _as_shape(shape))
+
+
+def interval(low: Any, high: Any, shape: int | Shape = ()) -> Support:
+    """Numbers between two bounds. Either may be infinite, or an array that broadcasts."""
+    low, high = _as_bound("low", low), _as_bound("high", high)
+    shape = _as_shape(shape)
+    try:
+        low_shape, high_shape = np.shape(low), np.shape(high)
+        shape = shape or np.broadcast_shapes(low_shape, high_shape)
+        np.broadcast_to(np.empty(np.broadcast_shapes(low_shape, high_shape)), shape)
+    except ValueError:
+        raise ValueError(
+            f"interval bounds of shapes {low_shape} and {high_shape} do not fit shape {shape}."
+        ) from None
+    if not is_traced((low, high)) and not (low < high).all():
+        raise ValueError(f"interval needs low < high in {low.dtype}, got {low} and {high}.")
+    match _is_infinite("low", low), _is_infinite("high", high):
+        case True, True:
+            return Real(shape)
+        case False, True:
+            return HalfLine(low, 1, shape)
+        case True, False:
+            return HalfLine(high, -1, shape)
+    return Interval(low, high, shape)
+
+
+def simplex(k: int) -> Support:
+    """`k` positive numbers that sum to one."""
+    return Simplex((whole_number("k", k),))
+
+
+def ordered(k: int) -> Support:
+    """`k` increasing numbers."""
+    return Ordered((whole_number("k", k),))
+
+
+def covariance(k: int) -> Support:
+    """A `k` x `k` positive definite matrix. Densities are over its lower triangle."""
+    return Covariance((whole_number("k", k),) * 2)
+
+
+def correlation(k: int) -> Support:
+    """A `k` x `k` correlation matrix. Densities are over the entries below its diagonal."""
+    return Correlation((whole_number("k", k),) * 2)
+
+
+def _as_shape(shape: Any) -> Shape:
+    lengths = shape if isinstance(shape, tuple | list) else (shape,)
+    return tuple(whole_number("each length in shape", n, minimum=0) for n in lengths)
+
+
+def _as_bound(name: str, bound: Any) -> Any:
+    if bound is None:
+        raise TypeError(f"interval's {name} must be a number; use math.inf for no bound.")
+    dtype = jnp.result_type(float)
+    return jnp.asarray(bound, dtype) if is_traced(bound) else np.array(bound, dtype)
+
+
+def _is_infinite(name: str, bound: Any) -> bool:
+    if is_traced(bound):
+        return False
+    infinite = np.isinf(bound)
+    if infinite.any() and not infinite.all():
+        raise ValueError(
+            f"interval's {name} mixes finite and infinite bounds: {bound}. "
+            "Declare those entries as two parameters."
+        )
+    return bool(infinite.any())

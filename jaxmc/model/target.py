@@ -1,0 +1,148 @@
+"""A log-density over a pytree of parameters, with its data."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.model.data import as_arrays
+from jaxmc.model.program import Program, trace
+from jaxmc.model.space import Space, space_of
+from jaxmc.trees import PyTree, named_leaves
+
+UserFunction: TypeAlias = Callable[..., Any]
+
+
+class Point(NamedTuple):
+    """A place in unconstrained space, with the log-density there (Jacobian included)."""
+
+    free: jax.Array
+    log_density: jax.Array
+    gradient: jax.Array
+
+
+@jax.tree_util.register_pytree_node_class
+class Target:
+    """A log-density over `params`, a pytree of supports, on the scale the user thinks in.
+
+    The function is called as `log_density(position, data)`, or `log_density(position)` when
+    there is no data, and returns a scalar. Data, and values that the function closes over, are
+    taken as they are now.
+
+    >>> import jaxmc as mc
+    >>> target = mc.Target(lambda p: -p["rate"], {"rate": mc.positive()})
+    >>> float(target.log_density({"rate": 2.0}))
+    -2.0
+    """
+
+    space: Space
+    data: PyTree
+    _terms: dict[str, Program]
+
+    def __init__(self, log_density: UserFunction, params: PyTree, data: Any = None) -> None:
+        self._build({"log_density": log_density}, params, data)
+
+    @classmethod
+    def bayes(
+        cls,
+        log_prior: UserFunction,
+        log_likelihood: UserFunction,
+        params: PyTree,
+        data: Any = None,
+    ) -> "Target":
+        """A target in two parts. `log_likelihood` may return one term per observation."""
+        target = object.__new__(cls)
+        target._build({"log_prior": log_prior, "log_likelihood": log_likelihood}, params, data)
+        return target
+
+    @property
+    def params(self) -> PyTree:
+        return self.space.params
+
+    @property
+    def largest_array(self) -> int:
+        """How many numbers the largest array of one evaluation holds."""
+        return max(self.space.size, *(t.operations.largest_array for t in self._terms.values()))
+
+    def log_density(self, position: PyTree) -> jax.Array:
+        """The user's log-density at `position`, with no Jacobian."""
+        position = jax.tree.map(
+            lambda like, value: jnp.asarray(value, like.dtype).reshape(like.shape),
+            self.space.shapes,
+            position,
+        )
+        terms = [jnp.sum(term(position, self.data)) for term in self._terms.values()]
+        return sum(terms[1:], terms[0]).astype(self.space.dtype)
+
+    def unconstrained_log_density(self, free: jax.Array) -> jax.Array:
+        """The log-density of the flat unconstrained vector `free`."""
+        position, log_jacobian = self.space.constrain(free)
+        return self.log_density(position) + log_jacobian
+
+    @jax.jit
+    def evaluate(self, free: jax.Array) -> Point:
+        # Custom derivative rules are traced only here, so they need the precision set again.
+        with jax.default_matmul_precision("highest"):
+            return Point(free, *jax.value_and_grad(self.unconstrained_log_density)(free))
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}: {s.shape}" for name, s in self.space.supports)
+        return f"Target({listed})"
+
+    def tree_flatten(self) -> tuple[PyTree, None]:
+        return (self.space, self.data, self._terms), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: PyTree) -> "Target":
+        target = object.__new__(cls)
+        target.space, target.data, target._terms = children
+        return target
+
+    def _build(self, functions: dict[str, UserFunction], params: PyTree, data: Any) -> None:
+        self.space, self.data = space_of(params), as_arrays(data)
+        self._terms = {name: self._trace(name, f) for name, f in functions.items()}
+
+    def _trace(self, name: str, function: UserFunction) -> Program:
+        if not callable(function):
+            raise TypeError(f"{name} must be a function, got {function!r}.")
+        try:
+            program = trace(function, self.space.shapes, *[self.data] * (self.data is not None))
+        except Exception as error:
+            error.add_note(self._explain_call(name))
+            raise
+        result = program.operations.result
+        if not isinstance(result, jax.ShapeDtypeStruct) or result.dtype.kind not in "fiu":
+            raise TypeError(f"{name} must return a real number, got {result}.")
+        if name == "log_likelihood":
+            self._refuse_accidental_broadcast(result.shape, program)
+        elif result.shape:
+            raise ValueError(
+                f"{name} must return a scalar, but returned shape {result.shape}. "
+                "Sum its terms, as in norm.logpdf(y, mu, sigma).sum()."
+            )
+        return program
+
+    def _explain_call(self, name: str) -> str:
+        call = "position" if self.data is None else "position, data"
+        note = f"jaxmc traced {name}({call}) with parameters {_shapes(self.space.shapes)}"
+        if self.data is None:
+            return f"{note}."
+        return f"{note} and data {_shapes(self.data)}. Data is traced too: take sizes from .shape."
+
+    def _refuse_accidental_broadcast(self, shape: tuple[int, ...], program: Program) -> None:
+        """A column against a row makes n x n terms out of n observations."""
+        if len(shape) != 2 or shape[0] != shape[1] or shape[0] < 2:
+            return
+        held = jax.tree.leaves((self.data, program.constants))
+        if not any(leaf.size >= shape[0] ** 2 for leaf in held):
+            raise ValueError(
+                f"log_likelihood returned shape {shape}, more terms than the data "
+                f"{_shapes(self.data)} has observations. An array of shape ({shape[0]}, 1) "
+                f"probably met one of shape ({shape[0]},): flatten the first with .ravel()."
+            )
+
+
+def _shapes(tree: PyTree) -> str:
+    return "{" + ", ".join(f"{name}: {np.shape(leaf)}" for name, leaf in named_leaves(tree)) + "}"

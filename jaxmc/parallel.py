@@ -1,0 +1,29 @@
+"""Independent pieces of work on every core. XLA and NumPy release the interpreter's lock."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def thread_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`[function(item) for item in items]`, spread over the cores."""
+    if min(len(items), core_count()) == 1:
+        return [function(item) for item in items]
+    return list(_pool(os.getpid()).map(function, items))
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool per process, since a forked child inherits none of its threads."""
+    return ThreadPoolExecutor(core_count(), thread_name_prefix="jaxmc")
