@@ -1,7 +1,8 @@
 """The peers' configurations, each as a jitted warm-up and a jitted sampler.
 
 Every one takes a log-density over a flat unconstrained vector, with the data closed over, and
-returns `(warm_up, draw)`: `warm_up(key) -> tuned` and `draw(key, tuned) -> (chain, draw, dim)`.
+returns `(warm_up, draw)`: `warm_up(key) -> tuned` and `draw(key, tuned) -> (tuned, draws)`,
+which takes the chains one chunk further and gives draws of shape `(draw, chain, dim)`.
 """
 
 from functools import partial
@@ -14,8 +15,8 @@ from blackjax.adaptation.base import get_filter_adapt_info_fn
 from numpyro.infer import NUTS
 
 NO_HISTORY = {"adaptation_info_fn": get_filter_adapt_info_fn()}
-LONG_CHAIN_DRAWS = 10_000
-DRAWS_PER_CHAIN = 250
+LONG_CHAIN_CHUNK = 250
+CHUNK = 32
 
 
 def uniform_starts(key, *shape):
@@ -33,7 +34,7 @@ def numpyro_nuts(log_density, dim, *, dense):
     def advance(state, length):
         def step(state, _):
             state = kernel.sample(state, (), {})
-            return state, state.z
+            return state, state.z[None]
 
         return jax.lax.scan(step, state, length=length)
 
@@ -41,7 +42,7 @@ def numpyro_nuts(log_density, dim, *, dense):
         start_key, key = jax.random.split(key)
         return advance(kernel.init(key, 500, uniform_starts(start_key, dim)), 500)[0]
 
-    return warm_up, lambda key, state: advance(state, LONG_CHAIN_DRAWS)[1][None]
+    return warm_up, lambda key, state: advance(state, LONG_CHAIN_CHUNK)
 
 
 def run_chains(key, step, states):
@@ -49,8 +50,8 @@ def run_chains(key, step, states):
         states, _ = jax.vmap(step)(keys, states)
         return states, states.position
 
-    keys = jax.random.split(key, (DRAWS_PER_CHAIN, len(states.position)))
-    return jax.lax.scan(advance, states, keys)[1].swapaxes(0, 1)
+    keys = jax.random.split(key, (CHUNK, len(states.position)))
+    return jax.lax.scan(advance, states, keys)
 
 
 def window_pilot(key, log_density, dim):
@@ -71,11 +72,15 @@ def low_rank_pilot(key, log_density, dim):
 
 
 def blackjax_nuts(log_density, dim, *, chains):
-    def draw(key, pilot):
-        states = jax.tree.map(lambda x: jnp.broadcast_to(x, (chains, *x.shape)), pilot.state)
-        return run_chains(key, blackjax.nuts(log_density, **pilot.parameters).step, states)
+    def warm_up(key):
+        state, tuning = window_pilot(key, log_density, dim)
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (chains, *x.shape)), state), tuning
 
-    return partial(window_pilot, log_density=log_density, dim=dim), draw
+    def draw(key, tuned):
+        states, draws = run_chains(key, blackjax.nuts(log_density, **tuned[1]).step, tuned[0])
+        return (states, tuned[1]), draws
+
+    return warm_up, draw
 
 
 class Chees:
@@ -96,7 +101,8 @@ class Chees:
 
     def draw(self, key, log_density, states, tuning):
         step = blackjax.dhmc(log_density, **tuning, **self.functions).step
-        return run_chains(key, step, states)
+        states, draws = run_chains(key, step, states)
+        return (states, tuning), draws
 
 
 def blackjax_chees(log_density, dim, *, chains):
@@ -134,23 +140,26 @@ def expert_recipe(log_density, dim, *, chains, pilot):
 
     def draw(key, tuned):
         frame, *rest = tuned
-        z = chees.draw(key, whitened(frame), *rest)
-        return jax.vmap(jax.vmap(partial(unwhiten, frame)))(z)
+        rest, z = chees.draw(key, whitened(frame), *rest)
+        return (frame, *rest), jax.vmap(jax.vmap(partial(unwhiten, frame)))(z)
 
     return warm_up, draw
 
 
 def configurations(chain_counts):
-    found = {
-        "NumPyro dense": partial(numpyro_nuts, dense=True),
-        "NumPyro diagonal": partial(numpyro_nuts, dense=False),
+    """By name, the usual winners first, so that hopeless ones can be cut short."""
+    vmapped = {
+        "expert recipe (window pilot)": partial(expert_recipe, pilot=window_pilot),
+        "expert recipe (low-rank pilot)": partial(expert_recipe, pilot=low_rank_pilot),
+        "BlackJAX ChEES": blackjax_chees,
+        "BlackJAX NUTS": blackjax_nuts,
     }
-    for chains in chain_counts:
-        expert = partial(expert_recipe, chains=chains)
-        found |= {
-            f"expert, window, {chains}": partial(expert, pilot=window_pilot),
-            f"expert, low rank, {chains}": partial(expert, pilot=low_rank_pilot),
-            f"BlackJAX NUTS, {chains}": partial(blackjax_nuts, chains=chains),
-            f"BlackJAX ChEES, {chains}": partial(blackjax_chees, chains=chains),
-        }
-    return found
+    by_count = [
+        {f"{name}, {n:,} chains": partial(build, chains=n) for name, build in vmapped.items()}
+        for n in chain_counts
+    ]
+    return {
+        "NumPyro NUTS, dense": partial(numpyro_nuts, dense=True),
+        **{name: build for group in by_count for name, build in group.items()},
+        "NumPyro NUTS, diagonal": partial(numpyro_nuts, dense=False),
+    }

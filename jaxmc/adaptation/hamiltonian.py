@@ -72,7 +72,7 @@ def learn(
     tuning: Tuning,
     memory: Memory,
     moves: Move,
-    rounding: jax.Array,
+    step_ratio: jax.Array,
     arrived: jax.Array,
     given: Given,
 ) -> tuple[Tuning, Memory, jax.Array]:
@@ -85,8 +85,7 @@ def learn(
     if not given.step_size:
         reach = jnp.where(arrived, 2, 10).astype(weight.dtype)
         metric, change = improve_metric(metric, evidence, weight * count / (count + 8), reach)
-        ratio = trajectory.step_size_ratio(moves.energy_error, rounding)
-        wanted = tuning.step_size * jnp.minimum(ratio, 2)
+        wanted = tuning.step_size * jnp.minimum(step_ratio, 2)
         largest_step, step_error = _follow(memory.largest_step, wanted, weight)
         # On the approach the errors come from many step sizes; go by a Gaussian's instead.
         largest_step = jnp.where(tuning.approaching, _gaussian_step(given, size), largest_step)
@@ -152,7 +151,7 @@ def _shared(
     else:
         # A trajectory a little short is better than paying for one more step.
         unit = 2 if given.allows_two_stage(size) else 1
-        num_steps = unit * jnp.ceil(length / largest_step / unit - 0.25)
+        num_steps = unit * jnp.ceil(length / largest_step / unit - 0.1)
         num_steps = jnp.clip(num_steps, unit, MOST_STEPS)
         step_size = largest_step
         if not given.step_size:

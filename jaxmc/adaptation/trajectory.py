@@ -1,5 +1,6 @@
 """Learn the step size from energy errors, and the trajectory's length from distance travelled."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,8 @@ from jaxmc.adaptation.metrics import matmul
 # This root-mean-square energy error is an acceptance rate near 85% on a Gaussian. Unlike that
 # rate it also notices a few gross errors, the mark of a neck that the steps are too long for.
 _RMS_ERROR = 0.45
+# Where a gradient costs less than making and checking a draw, accuracy is nearly free.
+_RMS_ERROR_IF_CHEAP = 0.15
 _GROSS_ERROR = 10.0
 # Gross errors at a wall do not fall with the step size, so stop once the others are this small.
 _SMALLEST_TYPICAL_ERROR = 0.02
@@ -17,6 +20,7 @@ _SMALLEST_TYPICAL_ERROR = 0.02
 # A little under a quarter period of a unit Gaussian; leftover momentum carries on from there.
 _LENGTH = 1.4
 _FRICTION = 0.45
+_LEAST_PERSISTENCE = 0.2
 
 
 class Spread(NamedTuple):
@@ -26,14 +30,13 @@ class Spread(NamedTuple):
     widest: jax.Array
 
 
-def step_size_ratio(energy_errors: jax.Array, rounding: jax.Array) -> jax.Array:
+def step_size_ratio(energy_errors: jax.Array, rounding: jax.Array, cheap: bool) -> jax.Array:
     """By how much to multiply the step size. Errors up to `rounding` are not its fault."""
     finite = jnp.isfinite(energy_errors)
     errors = jnp.fmin(jnp.maximum(abs(energy_errors) - rounding, 1e-4), _GROSS_ERROR)
     typical = jnp.exp(jnp.log(errors).mean(where=finite))
-    return jnp.fmax(
-        _RMS_ERROR / jnp.sqrt((errors**2).mean()), _SMALLEST_TYPICAL_ERROR / typical
-    ) ** (1 / 3)
+    room = (_RMS_ERROR_IF_CHEAP if cheap else _RMS_ERROR) / jnp.sqrt((errors**2).mean())
+    return jnp.fmax(room, _SMALLEST_TYPICAL_ERROR / typical) ** (1 / 3)
 
 
 def measure_spread(travels: jax.Array, direction: jax.Array) -> tuple[Spread, jax.Array]:
@@ -61,5 +64,5 @@ def trajectory_length(spread: Spread) -> jax.Array:
 
 def persistence(spread: Spread, length: jax.Array) -> jax.Array:
     """The share of momentum to keep after each trajectory: enough to cross the widest direction."""
-    angle = jnp.minimum(length / spread.widest, jnp.pi / 2)
+    angle = jnp.minimum(length / spread.widest, math.acos(_LEAST_PERSISTENCE))
     return jnp.minimum(jnp.cos(angle), jnp.exp(-_FRICTION * angle))

@@ -14,9 +14,11 @@ from jaxmc.diagnostics.health import GOOD_RHAT
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.problems import Checkup, Report
 from jaxmc.kernels.base import Kernel
+from jaxmc.trees import PyTree
 
 _FIRST_DRAWS = 32
 _MOST_GROWTH = 8
+_WATCHED_ENTRIES = 2
 # Keeping about four draws per effective draw loses only a few percent of the information.
 _DRAWS_PER_EFFECTIVE_DRAW = 4
 _CHAINS_AT_GOOD_RHAT = 256
@@ -37,24 +39,27 @@ class Collector:
     def __init__(self, runner: Runner, kernel: Kernel, chains: Chains, report: Report) -> None:
         self.runner, self.kernel, self.chains, self.report = runner, kernel, chains, report
         self.length = 0
-        self.kept = jax.tree.map(
+        self._store = jax.tree.map(
             lambda x: np.empty((*x.shape[:-1], 0, x.shape[-1]), x.dtype), visible(chains.states)
         )
         self._pace = runner.capacity
 
     def draw_up_to(self, length: int, progress: Progress) -> None:
         def grown(old: np.ndarray) -> np.ndarray:
-            new = np.empty((*old.shape[:-2], length, old.shape[-1]), old.dtype)
-            new[..., : self.length, :] = old
+            if old.shape[-2] >= length:
+                return old
+            # Spare room saves a copy if the run is extended, and takes no memory until it is.
+            room = 3 * length if self.report.wanted_ess else length
+            new = np.empty((*old.shape[:-2], room, old.shape[-1]), old.dtype)
+            new[..., : self.length, :] = old[..., : self.length, :]
             return new
 
-        self.kept, thin = jax.tree.map(grown, self.kept), self.report.thin
+        self._store, thin = jax.tree.map(grown, self._store), self.report.thin
         progress.total = progress.steps + (length - self.length) * thin
         while self.length < length:
             # The clock sets only how often the bar moves and Ctrl-C is heard, not any draw.
             began, count = time.perf_counter(), min(self._pace, length - self.length)
-            part = slice(self.length, self.length + count)
-            out = jax.tree.map(lambda x, part=part: x[..., part, :], self.kept)
+            out = self._part(slice(self.length, self.length + count))
             self.chains, divergences = self.runner.fill(self.kernel, self.chains, out, thin)
             self.report = replace(self.report, divergences=self.report.divergences + divergences)
             self.length += count
@@ -63,40 +68,52 @@ class Collector:
 
     def draw_until_converged(self, progress: Progress) -> Checkup:
         """Draw until there are `report.wanted_ess` effective draws, or no hope of them."""
-        wanted, max_steps = self.report.wanted_ess, self.report.max_steps
-        chains = self.runner.num_chains
+        wanted, chains = self.report.wanted_ess, self.runner.num_chains
         # R-hat is about 1 + 1 / (ESS per chain), which very many chains need not each reach.
         rhat_excess = min(0.05, (GOOD_RHAT - 1) * max(1, chains / _CHAINS_AT_GOOD_RHAT))
-        length = max(_FIRST_DRAWS, math.ceil(max(wanted / 4, 1000) / chains))
-        last_ess = 0.0
+        length = max(_FIRST_DRAWS, math.ceil(max(wanted / 6, 1000) / chains))
+        last_ess, watched = 0.0, None
         while True:
-            self.draw_up_to(min(length + length % 2, max_steps // self.report.thin), progress)
+            most = max(1, self.report.max_steps // self.report.thin)
+            self.draw_up_to(min(length + length % 2, most), progress)
             checkup = self.checkup()
-            if (self.length + 1) * self.report.thin > max_steps or not checkup.is_measurable:
+            if self.length >= most:
                 return checkup
-            ess, unconverged = checkup.smallest_ess, any(checkup.unconverged())
-            growth = max(wanted / ess, (checkup.largest_rhat - 1) / rhat_excess)
-            if growth <= 1 and not unconverged:
-                return checkup
-            stalled = unconverged and ess < 1.2 * last_ess and ess < 10 * chains
-            if stalled and checkup.steps >= _HOPELESS_AFTER:
-                return checkup
-            last_ess = ess
-            growth = 1.04 * max(growth, 2 if unconverged else 1.02)
+            # Examining every entry can cost as much as drawing, so ask the slowest few first.
+            ess = math.inf if watched is None else checkup.ess_among(watched)
+            growth = wanted / ess
+            if not growth > 1:
+                if not checkup.is_measurable:
+                    return checkup
+                ess, unconverged = checkup.smallest_ess, any(checkup.unconverged())
+                growth = max(wanted / ess, (checkup.largest_rhat - 1) / rhat_excess)
+                stalled = unconverged and ess < 1.2 * last_ess and ess < 10 * chains
+                if (stalled and checkup.steps >= _HOPELESS_AFTER) or not (
+                    growth > 1 or unconverged
+                ):
+                    return checkup
+                last_ess = ess
+                watched = None if unconverged else checkup.slowest(_WATCHED_ENTRIES)
+                growth = max(growth, 2) if unconverged else growth
             # A projection from few draws is pessimistic, so a long way is covered in two goes.
-            growth = min(growth if growth < 2.5 else growth / 1.6, _MOST_GROWTH)
+            growth = min(1.05 * growth if growth < 2.5 else growth / 1.5, _MOST_GROWTH)
             self._thin_out(self.length * chains / ess / _DRAWS_PER_EFFECTIVE_DRAW)
             length = math.ceil(self.length * growth)
 
     def checkup(self) -> Checkup:
-        return Checkup(*draws_first(self.kept), self.report)
+        values, stats = draws_first(self._part(slice(self.length)))
+        return Checkup(values, stats, self.report)
 
     def result(self) -> Draws:
-        return Draws(*jax.device_put(draws_first(self.kept)), self.report)
+        values, stats = jax.device_put(draws_first(self._part(slice(self.length))))
+        return Draws(values, stats, self.report)
+
+    def _part(self, draws: slice) -> PyTree:
+        return jax.tree.map(lambda x: x[..., draws, :], self._store)
 
     def _thin_out(self, factor: float) -> None:
         by = min(int(factor), self.length // _FIRST_DRAWS)
         if by > 1:
-            self.kept = jax.tree.map(lambda x: x[..., (self.length - 1) % by :: by, :], self.kept)
+            self._store = self._part(slice((self.length - 1) % by, self.length, by))
             self.length = math.ceil(self.length / by)
             self.report = replace(self.report, thin=self.report.thin * by)

@@ -12,14 +12,14 @@ from jaxmc.model.target import Target
 from jaxmc.parallel import core_count, thread_map
 from jaxmc.trees import PyTree
 
-_CACHED_NUMBERS = 2**15
+_BLOCK_BALANCE = 1400
 _BLOCK_RANGE = (32, 512)
 _CPU_CHAINS = (64, 256)
 _ACCELERATOR_CHAINS = (64, 4096)
 _ACCELERATOR_NUMBERS = 2**27
 _CPU_CHUNK_NUMBERS = 2**17
 _ACCELERATOR_CHUNK_NUMBERS = 2**24
-_LONGEST_CHUNK = 128
+_LONGEST_CHUNK = 64
 
 _advance = jax.jit(advance, static_argnames=("capacity", "round_length"))
 
@@ -27,7 +27,7 @@ _advance = jax.jit(advance, static_argnames=("capacity", "round_length"))
 def default_num_chains(target: Target | None) -> int:
     """Warm-up costs every chain the same, so: just enough to fill the device."""
     if on_cpu():
-        return int(np.clip(2 * _cached_chains(target), *_CPU_CHAINS))
+        return int(np.clip(2 * _block_size(target), *_CPU_CHAINS))
     largest = target.largest_array if target else 1
     return _power_of_two(np.clip(_ACCELERATOR_NUMBERS / largest, *_ACCELERATOR_CHAINS))
 
@@ -39,7 +39,7 @@ class Runner:
         self.num_chains = count = chains.keys.shape[-1]
         # Only jaxmc's own states are sure to convert to NumPy, and its kernels to be thread-safe.
         blocked = on_cpu() and kernel.target is not None
-        size = min(_cached_chains(kernel.target), max(16, -(-count // core_count())))
+        size = min(_block_size(kernel.target), max(16, -(-count // core_count())))
         size = -(-count // -(-count // size)) if blocked else count
         # All blocks have one size; the last overlaps its neighbour, with identical results.
         self.blocks = [slice(min(i, count - size), i + size) for i in range(0, count, size)]
@@ -111,10 +111,10 @@ class Runner:
         return jax.tree.map(join, *parts)
 
 
-def _cached_chains(target: Target | None) -> int:
-    """How many chains' intermediate arrays fit a core's cache."""
+def _block_size(target: Target | None) -> int:
+    """Enough chains to spread the cost of each operation, and few enough to stay in cache."""
     largest = target.largest_array if target else 1
-    return _power_of_two(np.clip(_CACHED_NUMBERS / largest, *_BLOCK_RANGE))
+    return _power_of_two(np.clip(_BLOCK_BALANCE / largest**0.5, *_BLOCK_RANGE))
 
 
 def _power_of_two(number: float) -> int:

@@ -4,10 +4,12 @@ Estimators are written once, against an array's namespace. Values in CPU memory 
 which has nothing to compile for each new length of run; tracers and accelerator arrays, JAX.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.parallel import thread_map
@@ -28,18 +30,22 @@ def as_columns(x: Array, batch_axes: int = 0) -> Array:
     return x.reshape(x.size // (draws * chains), draws, chains)
 
 
-def map_columns(statistic: Callable[[Array], Array], columns: Array) -> Array:
-    """Apply a statistic that maps `(column, draw, chain)` to `(..., column)`."""
-    dtype = columns.dtype if columns.dtype in (np.float32, np.float64) else float
-    if not isinstance(columns, np.ndarray):
-        return statistic(columns.astype(dtype))
-    width = max(1, _GROUP_SIZE // (columns.shape[1] * columns.shape[2]))
+def map_columns(statistic: Callable[[Array], Array], *leaves: Array) -> Array:
+    """Apply a statistic that maps `(column, draw, chain)` to `(..., column)`, to all columns."""
 
-    def of_group(start: int) -> np.ndarray:
+    def floats(x: Array) -> Array:
+        return x if x.dtype in (np.float32, np.float64) else x.astype(float)
+
+    if not isinstance(leaves[0], np.ndarray):
+        return jnp.concatenate([statistic(floats(x)) for x in leaves], axis=-1)
+
+    def of_group(group: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return statistic(np.ascontiguousarray(columns[start : start + width], dtype))
+            return statistic(floats(np.ascontiguousarray(group)))
 
-    return np.concatenate(thread_map(of_group, range(0, max(len(columns), 1), width)), axis=-1)
+    width = max(1, _GROUP_SIZE // math.prod(leaves[0].shape[1:]))
+    groups = [x[i : i + width] for x in leaves for i in range(0, max(len(x), 1), width)]
+    return np.concatenate(thread_map(of_group, groups), axis=-1)
 
 
 def pooled(columns: Array) -> Array:
@@ -48,25 +54,27 @@ def pooled(columns: Array) -> Array:
 
 
 def mean(columns: Array) -> Array:
-    # Summing offsets from one draw keeps the digits of a narrow posterior far from zero.
-    xp, x = columns.__array_namespace__(), pooled(columns)
-    origin = xp.where(xp.isfinite(x[:, 0]), x[:, 0], 0)
-    return origin + (x - origin[:, None]).mean(1)
+    return pooled(columns).mean(1)
 
 
 def standardize(columns: Array) -> tuple[Array, Array]:
     """Deviations from the mean, scaled so that their powers cannot overflow; and that scale."""
-    xp = columns.__array_namespace__()
-    deviation = columns - mean(columns)[:, None, None]
-    scale = xp.maximum(pooled(deviation).max(1), -pooled(deviation).min(1))
-    deviation /= xp.where(scale == 0, 1, scale)[:, None, None]
-    return deviation, scale
+    xp, low, high = columns.__array_namespace__(), pooled(columns).min(1), pooled(columns).max(1)
+    constant = low == high
+    deviation = columns - xp.where(constant, low, mean(columns))[:, None, None]
+    deviation *= 1 / xp.where(constant, 1, high - low)[:, None, None]
+    return deviation, high - low
 
 
 def sd(columns: Array) -> Array:
     deviation, scale = standardize(columns)
-    x = pooled(deviation)
-    return scale * ((x * x).sum(1) / (x.shape[1] - 1)) ** 0.5
+    return scale * (sum_of_squares(deviation) / (pooled(columns).shape[1] - 1)) ** 0.5
+
+
+def sum_of_squares(x: Array) -> Array:
+    """Over all but the first axis; row by row, which keeps float32 sums accurate."""
+    rows = np.vecdot(x, x) if isinstance(x, np.ndarray) and x.shape[-1] > 16 else (x * x).sum(-1)
+    return rows.sum(tuple(range(1, rows.ndim)))
 
 
 def _devices(x: Array) -> set[jax.Device]:

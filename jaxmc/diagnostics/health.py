@@ -30,8 +30,7 @@ class Health(NamedTuple):
 
 def examine(leaves: list[np.ndarray]) -> Health:
     """Examine arrays of `(column, draw, chain)`, each with at least four draws."""
-    found = np.concatenate([map_columns(_statistics, leaf) for leaf in leaves], axis=1)
-    ess, rhat, disagreement, drift, drift_ratio, resolution = found
+    ess, rhat, disagreement, drift, drift_ratio, resolution = map_columns(_statistics, *leaves)
     _, draws, chains = leaves[0].shape
     confidence = 1 - _FALSE_ALARM / len(ess)
     within_degrees = 2 * chains * (min(_BATCHES, draws // 2) - 1)
@@ -50,8 +49,8 @@ def frozen_chains(leaves: list[np.ndarray]) -> np.ndarray:
 
 def _statistics(columns: np.ndarray) -> np.ndarray:
     deviation, scale = standardize(columns)
+    squares_ess = SplitChains(deviation**2).ess()
     split = SplitChains(deviation)
-    squares_ess = SplitChains(np.square(deviation, out=deviation)).ess()
     # The squares of a two-valued column can be constant, which is no fault.
     ess = np.fmin(split.ess(), squares_ess)
 
@@ -64,6 +63,6 @@ def _statistics(columns: np.ndarray) -> np.ndarray:
     change = split.means[:, 1] - split.means[:, 0]
     drift_ratio = (chains - 1) * change.mean(1) ** 2 / change.var(1)
     spread = np.sqrt(split.total)
-    resolution = np.spacing(np.median(abs(pooled(columns)[:, :9]), axis=1)) / (spread * scale)
+    resolution = np.spacing(abs(pooled(columns)[:, :9]).min(1)) / (spread * scale)
     drift = abs(change.mean(1)) / spread
     return np.stack([ess, split.rhat(), disagreement, drift, drift_ratio, resolution])

@@ -7,17 +7,21 @@ Where they are undefined, as for constant or infinite draws, they are NaN.
 import math
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxmc.diagnostics.columns import Array, sd, standardize
+from jaxmc.diagnostics.columns import Array, sd, standardize, sum_of_squares
 
 FEWEST_DRAWS = 4
 
 # Well-mixed chains need only their first few lags, which cost far less than an FFT.
-_DIRECT_LAGS = (12, 48)
+_DIRECT_LAGS = (8, 24, 96)
 
 
 class SplitChains:
-    """Each chain cut in two, with the variance split into parts within and between the halves."""
+    """Each chain cut in two, with the variance split into parts within and between the halves.
+
+    A NumPy `deviation` is overwritten: fresh memory costs more here than the arithmetic does.
+    """
 
     def __init__(self, deviation: Array) -> None:
         self.xp = xp = deviation.__array_namespace__()
@@ -26,10 +30,11 @@ class SplitChains:
         if draws % 2:
             deviation = xp.concatenate([deviation[:, :n], deviation[:, n + 1 :]], axis=1)
         halves = deviation.reshape(width, 2, n, chains)
-        self.means = halves.mean(2)
-        self.centred = halves - self.means[:, :, None]
+        self.means = halves.sum(2) / n
+        halves -= self.means[:, :, None]
+        self.centred = halves
         self.between = self.means.var((1, 2), ddof=1)
-        biased_within = _lagged_product(self.centred, 0)
+        biased_within = sum_of_squares(self.centred) / (2 * n * chains)
         self.within = biased_within * n / (n - 1)
         self.total = biased_within + self.between
 
@@ -47,15 +52,16 @@ class SplitChains:
         if self.xp is not np:
             return self._sum_lags(_all_lags(self.centred)[:, :lags], slice(None))[0]
         time = np.empty_like(self.total)
-        pending = np.arange(len(time))
+        pending, covariance = np.arange(len(time)), np.empty((len(time), 0), time.dtype)
         for count in [count for count in _DIRECT_LAGS if count < lags] + [lags]:
             centred = self.centred if len(pending) == len(time) else self.centred[pending]
             if count <= _DIRECT_LAGS[-1]:
-                covariance = np.stack([_lagged_product(centred, lag) for lag in range(count)], 1)
+                more = _some_lags(centred, covariance.shape[1], count)
+                covariance = np.concatenate([covariance, more], axis=1)
             else:
                 covariance = _all_lags(centred)[:, :count]
             time[pending], ended = self._sum_lags(covariance, pending)
-            pending = pending[~ended]
+            pending, covariance = pending[~ended], covariance[~ended]
             if not len(pending):
                 break
         return time
@@ -105,14 +111,19 @@ def _undefined(columns: Array) -> Array:
     return columns[:, 0, 0] * math.nan
 
 
-def _lagged_product(centred: Array, lag: int) -> Array:
-    """The autocovariance at one lag, averaged over half chains."""
+def _some_lags(centred: np.ndarray, first: int, stop: int) -> np.ndarray:
+    """The autocovariances at lags `first` to `stop - 1`, averaged over half chains."""
     width, _, n, chains = centred.shape
-    flat, shift = centred.reshape(width, 2, n * chains), lag * chains
-    xp = centred.__array_namespace__()
-    early, late = flat[..., : n * chains - shift], flat[..., shift:]
-    products = np.vecdot(early, late) if xp is np else (early * late).sum(-1)
-    return products.mean(1) / (n * chains)
+    flat, reach = centred.reshape(width, 2, n * chains), stop * chains
+
+    def products(x: np.ndarray) -> np.ndarray:
+        shifted = sliding_window_view(x, x.shape[2] - reach, axis=2)
+        return np.vecdot(shifted[:, :, first * chains : reach : chains], shifted[:, :, :1]).sum(1)
+
+    # The last draws have partners only at the shorter lags, so they get zeros for the others.
+    end = flat[:, :, -reach:]
+    padded_end = np.concatenate([end, np.zeros_like(end)], axis=2)
+    return (products(flat) + products(padded_end)) / (2 * n * chains)
 
 
 def _all_lags(centred: Array) -> Array:

@@ -61,6 +61,15 @@ class Checkup:
     def largest_rhat(self) -> float:
         return float(self.health.rhat[self.varies].max())
 
+    def slowest(self, count: int) -> np.ndarray:
+        """The indices of the entries with the smallest ESS."""
+        return np.argsort(np.where(self.varies, self.health.ess, np.inf))[:count]
+
+    def ess_among(self, indices: np.ndarray) -> float:
+        """The smallest ESS of a few entries, without examining the others."""
+        columns = [column[None] for leaf in self.columns for column in leaf]
+        return float(examine([columns[i] for i in indices]).ess.min())
+
     def problems(self) -> list[str]:
         if not np.isfinite(self.stats.get("log_density", 0)).all():
             return [

@@ -12,6 +12,7 @@ from jaxmc.adaptation import hamiltonian
 from jaxmc.adaptation.hamiltonian import Given, Move, Tuning
 from jaxmc.adaptation.metrics import Diagonal, Metric, column_sums
 from jaxmc.adaptation.preconditioning import METRICS, initial_metric
+from jaxmc.adaptation.trajectory import step_size_ratio
 from jaxmc.failure import whole_number
 from jaxmc.kernels.accept import accept_or_stay
 from jaxmc.kernels.base import Kernel, State, Tuned
@@ -142,8 +143,10 @@ class HMC(Kernel):
         if all(self.given):
             return super().tune(states, memory, signals, arrived)
         rounding = jnp.finfo(self.step_size.dtype).eps * abs(states.point.log_density).min()
+        cheap = self.target.largest_array <= 2 * self.target.space.size
+        step_ratio = step_size_ratio(signals.energy_error, rounding, cheap)
         tuning, memory, settled = hamiltonian.learn(
-            self.tuning, memory, signals, rounding, arrived, self.given
+            self.tuning, memory, signals, step_ratio, arrived, self.given
         )
         if not self.given.step_size:
             factors = hamiltonian.own_step_factors(tuning, signals, states.step_factor)
