@@ -9,16 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.trees import Key
+from jaxmc.trees import Key, is_typed_key
 
 _FAST = "philox4x32" if jax.__version_info__ >= (0, 10, 2) else "threefry2x32"
 
 
 def as_key(key: Any) -> Key:
     """Check a user's key, made by `jax.random.key` or `jax.random.PRNGKey`."""
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-    if not (shape == () if typed else dtype == jnp.uint32 and shape in ((2,), (4,))):
+    is_raw = getattr(key, "dtype", None) == jnp.uint32 and key.shape in ((2,), (4,))
+    if not (is_raw or (is_typed_key(key) and key.shape == ())):
         raise TypeError(f"key must be one key, such as jax.random.key(0); got {key!r}.")
     return key
 

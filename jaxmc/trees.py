@@ -29,6 +29,10 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_typed_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def select(condition: Any, if_true: T, if_false: T) -> T:
     """`where` for each leaf. An array of conditions runs along the leaves' last axes."""
 
@@ -39,7 +43,7 @@ def select(condition: Any, if_true: T, if_false: T) -> T:
     return chosen
 
 
-def path_name(path: jax.tree_util.KeyPath) -> str:
+def path_name(path: jax.tree_util.KeyPath[Any]) -> str:
     """`mu`, `group.mu` or `pair.0`; a tree that is one bare leaf is called `x`."""
     return jax.tree_util.keystr(path, simple=True, separator=".") or "x"
 

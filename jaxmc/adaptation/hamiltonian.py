@@ -58,13 +58,12 @@ class Memory(NamedTuple):
     rounds: jax.Array  # How many the running averages hold.
     largest_step: jax.Array
     spread: Spread
-    direction: jax.Array
+    guesses: jax.Array  # Of the widest direction.
 
 
 def start(tuning: Tuning, given: Given, size: int) -> tuple[Tuning, Memory]:
     one = jnp.ones_like(tuning.step_size)
-    direction = jnp.cos(jnp.arange(size, dtype=one.dtype))
-    memory = Memory(0 * one, one, Spread(one, one), direction / jnp.linalg.norm(direction))
+    memory = Memory(0 * one, one, Spread(one, one), trajectory.first_guesses(size, one.dtype))
     return tuning if given.step_size else _approach(tuning.metric, given, size, one), memory
 
 
@@ -90,7 +89,7 @@ def learn(
         # On the approach the errors come from many step sizes; go by a Gaussian's instead.
         largest_step = jnp.where(tuning.approaching, _gaussian_step(given, size), largest_step)
 
-    seen, direction = trajectory.measure_spread(metric.whiten(evidence.travels), memory.direction)
+    seen, guesses = trajectory.measure_spread(metric.whiten(evidence.travels), memory.guesses)
     widths, width_errors = _follow(jnp.stack(memory.spread), jnp.stack(seen), weight)
     spread = Spread(*jnp.where(tuning.approaching, 1, widths))
     learned = _shared(metric, largest_step, spread, given, size)
@@ -102,7 +101,7 @@ def learn(
     rounds = jnp.where(arrived & ~tuning.approaching, rounds, 0)
     enough = max(_FEWEST_ROUNDS, _MOVES_PER_DIMENSION * min(size, count // 2) / count)
     settled = (rounds >= enough) & (abs(step_error) < 0.2) & (abs(width_errors[1]) < 0.5)
-    return learned, Memory(rounds, largest_step, spread, direction), settled
+    return learned, Memory(rounds, largest_step, spread, guesses), settled
 
 
 def local_log_scales(metric: Metric, moves: Move) -> jax.Array:

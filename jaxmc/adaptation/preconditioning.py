@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.adaptation.metrics import Dense, Diagonal, LowRank, Metric, matmul
+from jaxmc.trees import select
 
 METRICS = ("diagonal", "dense", "low_rank")
 
@@ -72,11 +73,12 @@ def improve_metric(
         else:
             rescaled = _rescaled(metric, rescale)
             white = evidence.whitened(rescaled)
-            improved, turn = _refit_directions(rescaled, white, shares, weight, reach)
-            change = jnp.maximum(change, turn)
+            refitted, turn = _refit_directions(rescaled, white, shares, weight, reach)
+            # Fitted too soon, the few directions would be spent on errors of the diagonal.
+            ready = change < 0.5 + 4 * shares.size**-0.5
+            improved, change = select(ready, refitted, rescaled), jnp.maximum(change, turn)
     usable = jnp.isfinite(sum(abs(leaf).max() for leaf in jax.tree.leaves(improved)) + change)
-    kept = jax.tree.map(lambda new, old: jnp.where(usable, new, old), improved, metric)
-    return kept, jnp.where(usable, change, jnp.inf)
+    return select(usable, improved, metric), jnp.where(usable, change, jnp.inf)
 
 
 def _robust_shares(white: Evidence) -> jax.Array:
@@ -147,8 +149,10 @@ def _refit_directions(
         found = matmul(residual, matmul(residual.T, found))
     span = jnp.linalg.qr(jnp.concatenate([metric.basis, found], axis=1)).Q
     within = Evidence(*(matmul(span.T, rows) for rows in white))
-    correction, change = _dense_correction(within, shares, weight, reach)
+    correction, _ = _dense_correction(within, shares, weight, reach)
     current = jnp.concatenate([metric.stretch, jnp.ones_like(metric.stretch)])
     turn, stretch, _ = jnp.linalg.svd(current[:, None] * correction)
     best = jnp.argsort(-abs(jnp.log(stretch)))[:rank]
+    # Only what the rank has room for counts as a change, or warm-up would wait for the rest.
+    change = abs(abs(jnp.log(stretch[best])) - abs(jnp.log(metric.stretch))).max() / weight
     return LowRank(metric.scale, matmul(span, turn[:, best]), stretch[best]), change

@@ -39,21 +39,25 @@ def step_size_ratio(energy_errors: jax.Array, rounding: jax.Array, cheap: bool) 
     return jnp.fmax(room, _SMALLEST_TYPICAL_ERROR / typical) ** (1 / 3)
 
 
-def measure_spread(travels: jax.Array, direction: jax.Array) -> tuple[Spread, jax.Array]:
-    """The spread shown by whitened `travels`, and a better guess of the widest direction.
+def measure_spread(travels: jax.Array, guesses: jax.Array) -> tuple[Spread, jax.Array]:
+    """The spread shown by whitened `travels`, and the last two guesses of the widest direction.
 
-    The width is measured along the old guess: a direction fitted to the same few travels would
-    look wide by chance.
+    Its width is measured along the older guess. The newer was fitted to travels that end where
+    these begin, so it would look wide by chance.
     """
+    older, newer = guesses
     variances = jnp.maximum((travels**2).mean(1) / 2, 1e-30)
-    along = matmul(direction, travels)
-    widest = jnp.sqrt(jnp.maximum((along**2).mean() / 2, variances.mean()))
-    pulled = matmul(travels, along) / (along**2).sum()
-    pulled = matmul(travels, matmul(pulled, travels))
-    pulled = direction / 2 + pulled / jnp.linalg.norm(pulled)
-    pulled = pulled / jnp.linalg.norm(pulled)
-    spread = Spread(jnp.exp(jnp.log(variances).mean() / 2), widest)
-    return spread, jnp.where(jnp.isfinite(pulled).all(), pulled, direction)
+    widest = jnp.maximum((matmul(older, travels) ** 2).mean() / 2, variances.mean())
+    spread = Spread(jnp.exp(jnp.log(variances).mean() / 2), jnp.sqrt(widest))
+    pulled = newer
+    for _ in range(2):
+        pulled = _unit(matmul(travels, matmul(pulled, travels)))
+    pulled = _unit(newer / 2 + pulled)
+    return spread, jnp.stack([newer, jnp.where(jnp.isfinite(pulled).all(), pulled, newer)])
+
+
+def first_guesses(size: int, dtype: jnp.dtype) -> jax.Array:
+    return jnp.stack([_unit(jnp.cos(jnp.arange(size, dtype=dtype)))] * 2)
 
 
 def trajectory_length(spread: Spread) -> jax.Array:
@@ -66,3 +70,7 @@ def persistence(spread: Spread, length: jax.Array) -> jax.Array:
     """The share of momentum to keep after each trajectory: enough to cross the widest direction."""
     angle = jnp.minimum(length / spread.widest, math.acos(_LEAST_PERSISTENCE))
     return jnp.minimum(jnp.cos(angle), jnp.exp(-_FRICTION * angle))
+
+
+def _unit(vector: jax.Array) -> jax.Array:
+    return vector / jnp.linalg.norm(vector)

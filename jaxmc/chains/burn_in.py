@@ -11,8 +11,6 @@ import jax.numpy as jnp
 
 from jaxmc.trees import PyTree
 
-# Steps this far apart count as separate observations of one chain.
-_SPACING = 16
 _PATIENCE_ROUNDS = 10
 _NEGLIGIBLE_LOG_MASS = 15.0
 _VOLUME_DOUBT = 0.3  # In log width, per coordinate.
@@ -39,13 +37,23 @@ class Drift(NamedTuple):
 
 def observations(record: PyTree) -> PyTree:
     """From `(..., step, chain)`: the last step, and earlier ones far enough from it."""
-    return jax.tree.map(lambda x: x[..., (x.shape[-2] - 1) % _SPACING :: _SPACING, :], record)
+
+    def spaced(x: jax.Array) -> jax.Array:
+        spacing = _spacing(x.shape[-1])
+        return x[..., (x.shape[-2] - 1) % spacing :: spacing, :]
+
+    return jax.tree.map(spaced, record)
+
+
+def _spacing(chains: int) -> int:
+    """Steps this far apart count as separate observations; few chains need more of them."""
+    return 4 if chains < 16 else 16
 
 
 def start(free: jax.Array, round_length: int) -> tuple[Climb, Drift]:
     """Before the first round, from `(coordinate, chain)` starts."""
     size, chains = free.shape
-    shape = (math.ceil(round_length / _SPACING), chains)
+    shape = (math.ceil(round_length / _spacing(chains)), chains)
     zero, no = jnp.zeros((), jnp.int32), jnp.array(False)
     unknown = jnp.full(shape, jnp.nan, free.dtype)
     climb = Climb(unknown, unknown[0], jnp.zeros(chains, jnp.int32), no)
@@ -105,9 +113,9 @@ def watch_drift(drift: Drift, now: jax.Array, arrived: jax.Array) -> Drift:
         return jnp.sqrt((x**2).mean(-1))
 
     changes = jnp.stack([both[1] - both[0], abs(both[1]) - abs(both[0])])
-    moved = abs(changes.mean(-1)) > min(max(tolerance, 0.01), 0.8) * rms(changes)
+    moved = abs(changes.mean(-1)) > min(max(tolerance, 0.01), 0.9) * rms(changes)
     correlation = (both[0] * both[1]).mean(-1) / (rms(both[0]) * rms(both[1]))
-    remembers = correlation > min(max(tolerance, 0.1), 0.8)
+    remembers = correlation > min(max(tolerance, 0.1), 0.9)
 
     rounds = jnp.where(arrived, drift.rounds + 1, 0)
     old_enough = (rounds - drift.taken_at >= 2) & (2 * rounds >= 3 * drift.taken_at)

@@ -18,6 +18,7 @@ from jaxmc.trees import PyTree
 
 _FIRST_DRAWS = 32
 _MOST_GROWTH = 8
+_MOST_GROWTH_IF_SLOW = 1.3
 _WATCHED_ENTRIES = 2
 # Keeping about four draws per effective draw loses only a few percent of the information.
 _DRAWS_PER_EFFECTIVE_DRAW = 4
@@ -74,31 +75,29 @@ class Collector:
         length = max(_FIRST_DRAWS, math.ceil(max(wanted / 6, 1000) / chains))
         last_ess, watched = 0.0, None
         while True:
-            most = max(1, self.report.max_steps // self.report.thin)
+            most = self.report.max_steps // self.report.thin
             self.draw_up_to(min(length + length % 2, most), progress)
             checkup = self.checkup()
             if self.length >= most:
                 return checkup
             # Examining every entry can cost as much as drawing, so ask the slowest few first.
-            ess = math.inf if watched is None else checkup.ess_among(watched)
-            growth = wanted / ess
-            if not growth > 1:
-                if not checkup.is_measurable:
+            if watched is not None and (ess := checkup.ess_among(watched)) < wanted:
+                length = self._extend(ess, self._growth(wanted / ess))
+                continue
+            if not checkup.is_measurable:
+                return checkup
+            ess = checkup.smallest_ess
+            if any(checkup.unconverged()):
+                stalled = ess < 1.2 * last_ess and ess < 10 * chains
+                if stalled and checkup.steps >= _HOPELESS_AFTER:
                     return checkup
-                ess, unconverged = checkup.smallest_ess, any(checkup.unconverged())
-                growth = max(wanted / ess, (checkup.largest_rhat - 1) / rhat_excess)
-                stalled = unconverged and ess < 1.2 * last_ess and ess < 10 * chains
-                if (stalled and checkup.steps >= _HOPELESS_AFTER) or not (
-                    growth > 1 or unconverged
-                ):
+                growth, watched = max(2, self._growth(wanted / ess)), None
+            else:
+                shortfall = max(wanted / ess, (checkup.largest_rhat - 1) / rhat_excess)
+                if shortfall <= 1:
                     return checkup
-                last_ess = ess
-                watched = None if unconverged else checkup.slowest(_WATCHED_ENTRIES)
-                growth = max(growth, 2) if unconverged else growth
-            # A projection from few draws is pessimistic, so a long way is covered in two goes.
-            growth = min(1.05 * growth if growth < 2.5 else growth / 1.5, _MOST_GROWTH)
-            self._thin_out(self.length * chains / ess / _DRAWS_PER_EFFECTIVE_DRAW)
-            length = math.ceil(self.length * growth)
+                growth, watched = self._growth(shortfall), checkup.slowest(_WATCHED_ENTRIES)
+            length, last_ess = self._extend(ess, growth), ess
 
     def checkup(self) -> Checkup:
         values, stats = draws_first(self._part(slice(self.length)))
@@ -111,9 +110,19 @@ class Collector:
     def _part(self, draws: slice) -> PyTree:
         return jax.tree.map(lambda x: x[..., draws, :], self._store)
 
-    def _thin_out(self, factor: float) -> None:
-        by = min(int(factor), self.length // _FIRST_DRAWS)
+    def _growth(self, shortfall: float) -> float:
+        """By how much to lengthen the run before the next check."""
+        # A projection from few draws is pessimistic, so a long way is covered in two goes.
+        projected = 1.05 * shortfall if shortfall < 2.5 else shortfall / 1.5
+        # Slow chains' ESS moves in jumps, and beside their steps a check costs little.
+        return min(projected, _MOST_GROWTH if self.report.thin == 1 else _MOST_GROWTH_IF_SLOW)
+
+    def _extend(self, ess: float, growth: float) -> int:
+        """Thin the draws if they are far more than their ESS; return the length to go on to."""
+        spare = self.length * self.runner.num_chains / ess / _DRAWS_PER_EFFECTIVE_DRAW
+        by = min(int(spare), self.length // _FIRST_DRAWS)
         if by > 1:
-            self._store = self._part(slice((self.length - 1) % by, self.length, by))
-            self.length = math.ceil(self.length / by)
+            self._store = self._part(slice(self.length % by + by - 1, self.length, by))
+            self.length = self.length // by
             self.report = replace(self.report, thin=self.report.thin * by)
+        return math.ceil(self.length * growth)

@@ -87,7 +87,7 @@ def draw_staged(
 ) -> tuple[Chains, Draws]:
     chains, record = advance(kernel, chains, length, 1, length, 1)
     report = replace(report, divergences=record.divergences.sum())
-    return chains, Draws(*draws_first(record[:2]), report)
+    return chains, Draws(draws_first(record.position), draws_first(record.stats), report)
 
 
 def new_report(kernel: Kernel, **fields: Any) -> Report:
@@ -102,8 +102,8 @@ def _count_chains(states: Any) -> int:
     counts = {shape[0] if shape else 0 for shape in shapes.values()}
     if len(counts) != 1 or 0 in counts:
         raise ValueError(
-            "states needs one leading chain axis on every leaf, as jax.vmap(kernel.init)(positions) "
-            f"gives; got shapes {shapes}."
+            "states needs one leading chain axis on every leaf, as from "
+            f"jax.vmap(kernel.init)(positions); got shapes {shapes}."
         )
     return counts.pop()
 

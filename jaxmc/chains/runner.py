@@ -58,8 +58,8 @@ class Runner:
             block, record = self._advance(kernel, block, count, 1)
             if len(self.blocks) > 1:
                 record = jax.tree.map(np.asarray, record)
-            draws = jax.tree.map(lambda x: x[..., : self.round_length, :], record[:2])
-            return block, Record(*draws, record.signals, record.divergences)
+            position, stats = jax.tree.map(lambda x: x[..., : self.round_length, :], record[:2])
+            return block, record._replace(position=position, stats=stats)
 
         blocks, records = zip(*thread_map(of_block, self._split(kernel, chains)), strict=True)
         return self._join(blocks), self._join(records)

@@ -82,7 +82,7 @@ def sample(
         state = rounds.finish_staged(state, plan)
         warm = rounds.steps_taken(state.rounds, plan)
         report = new_report(state.kernel, num_warmup=warm, stationary=state.drift.stationary)
-        return draw_staged(state.kernel, state.chains, report, num_draws)[1]  # type: ignore[no-any-return]
+        return draw_staged(state.kernel, state.chains, report, num_draws)[1]
 
     runner = Runner(state.kernel, state.chains, plan.round_length)
     state = rounds.finish_on_host(state, plan, runner, progress)
@@ -118,7 +118,7 @@ def _wanted_ess(ess: Any, num_draws: int | None, max_steps: int | None) -> int:
         raise TypeError(f"ess must be a number, got {ess!r}.")
     if not 0 < float(ess) < math.inf:
         raise ValueError(f"ess must be positive and finite, got {ess}.")
-    return math.ceil(ess)
+    return math.ceil(float(ess))
 
 
 def _start(

@@ -52,7 +52,7 @@ def step_all(kernel: Kernel, chains: Chains) -> Chains:
 
 def visible(states: Any) -> tuple[PyTree, PyTree]:
     """The position and statistics of a state; one with no `position` is its own."""
-    return getattr(states, "position", states), getattr(states, "stats", {})
+    return getattr(states, "position", states), dict(getattr(states, "stats", {}))
 
 
 def advance(
@@ -71,9 +71,8 @@ def advance(
     def step(i: jax.Array, carry: tuple[Chains, Record]) -> tuple[Chains, Record]:
         (chains, record), i = carry, jnp.asarray(i)
         chains = step_all(kernel, chains)
-        position, stats = visible(chains.states)
         # Past a buffer's end the index is clamped, so the signals cost no more memory traffic.
-        written = jax.tree.map(
+        position, stats, signals = jax.tree.map(
             lambda buffer, x: jax.lax.dynamic_update_index_in_dim(
                 buffer,
                 x,
@@ -82,10 +81,10 @@ def advance(
                 allow_negative_indices=False,
             ),
             record[:3],
-            (position, stats, kernel.signals(chains.states)),
+            (*visible(chains.states), kernel.signals(chains.states)),
         )
-        diverged = stats["diverged"].astype(jnp.int32) if "diverged" in stats else 0
-        return chains, Record(*written, divergences=record.divergences + diverged)
+        diverged = jnp.int32(visible(chains.states)[1].get("diverged", 0))
+        return chains, Record(position, stats, signals, record.divergences + diverged)
 
     position, stats = buffers(visible(chains.states), capacity)
     signals = buffers(kernel.signals(chains.states), round_length)

@@ -45,9 +45,9 @@ class Kernel(abc.ABC):
     def step(self, key: Key, state: Any) -> Any:
         """One step from a state that came from this kernel's `init`, `refresh` or `step`."""
 
-    def step_chains(self, keys: Key, states: Any) -> Any:
-        """`step` for many chains, which lie along the last axis of every leaf."""
-        return jax.vmap(self.step, in_axes=-1, out_axes=-1)(keys, states)
+    def step_chains(self, key: Key, state: Any) -> Any:
+        """`step` for many chains, one key each, which lie along the last axis of every leaf."""
+        return jax.vmap(self.step, in_axes=-1, out_axes=-1)(key, state)
 
     def init_at(self, point: Point) -> Any:
         """`init`, where the target has been evaluated already."""

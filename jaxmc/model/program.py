@@ -6,17 +6,18 @@ that it closed over are leaves, like data.
 """
 
 import math
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, subjaxprs
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, subjaxprs
 
-from jaxmc.trees import PyTree, is_traced, pytree, static
+from jaxmc.trees import PyTree, is_traced, is_typed_key, pytree, static
 
-# Derivative rules and callbacks are Python functions, which a jaxpr's text does not show.
-_OPAQUE = ("callback", "custom_vjp")
+_JAX_SOURCE = str(Path(jax.__file__).parent) + os.sep
 
 
 class Operations:
@@ -25,15 +26,15 @@ class Operations:
     def __init__(self, function: Callable[..., Any], jaxpr: Jaxpr, result: PyTree) -> None:
         self.jaxpr = jaxpr
         self.result = result
-        text = str(jaxpr)
-        opaque = any(word in text for word in _OPAQUE)
+        equations = list(_equations(jaxpr))
         self._identity = (
-            text,
+            str(jaxpr),
             jax.tree.structure(result),
-            function if opaque else None,
-            [np.asarray(constant).tobytes() for constant in _inner_constants(jaxpr)],
+            function if any(map(_hides_python, equations)) else None,
+            [_as_bytes(array) for equation in equations for array in _embedded_arrays(equation)],
         )
-        self.largest_array = max(_array_sizes(jaxpr), default=1)
+        shapes = (getattr(v.aval, "shape", ()) for e in equations for v in e.outvars)
+        self.largest_array = max(map(math.prod, shapes), default=1)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Operations) and self._identity == other._identity
@@ -51,7 +52,7 @@ class Program:
         outputs = jax.core.eval_jaxpr(
             self.operations.jaxpr, self.constants, *jax.tree.leaves(arguments)
         )
-        return jax.tree.structure(self.operations.result).unflatten(outputs)
+        return jax.tree.unflatten(jax.tree.structure(self.operations.result), outputs)
 
 
 def trace(function: Callable[..., Any], *arguments: PyTree) -> Program:
@@ -69,17 +70,27 @@ def _snapshot(constant: Any) -> jax.Array:
     return jax.device_put(np.array(constant))
 
 
-def _inner_constants(jaxpr: Jaxpr) -> Iterator[Any]:
-    """Arrays held by jitted helpers of the function, which stay inside the jaxpr."""
-    for equation in jaxpr.eqns:
-        for parameter in equation.params.values():
-            for constant in getattr(parameter, "consts", ()):
-                is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
-                yield jax.random.key_data(constant) if is_key else constant
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    yield from jaxpr.eqns
     for inner in subjaxprs(jaxpr):
-        yield from _inner_constants(inner)
+        yield from _equations(inner)
 
 
-def _array_sizes(jaxpr: Jaxpr) -> Iterator[int]:
-    for equation in jaxpr.eqns:
-        yield from (math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
+def _hides_python(equation: JaxprEqn) -> bool:
+    """Whether it holds a callback or a user's derivative rule, which its text does not show."""
+    name = equation.primitive.name
+    if not name.startswith(("custom_jvp", "custom_vjp")):
+        return "callback" in name
+    source = equation.params["call_jaxpr"].jaxpr.debug_info.func_filename
+    return not (source or "").startswith(_JAX_SOURCE)
+
+
+def _embedded_arrays(equation: JaxprEqn) -> Iterator[Any]:
+    """Values that stay inside the jaxpr, such as those of jitted helpers."""
+    yield from (v.val for v in equation.invars if isinstance(v, Literal))
+    for parameter in equation.params.values():
+        yield from getattr(parameter, "consts", ())
+
+
+def _as_bytes(array: Any) -> bytes:
+    return np.asarray(jax.random.key_data(array) if is_typed_key(array) else array).tobytes()

@@ -64,7 +64,7 @@ class Space:
 
     def _pair(self, position: PyTree) -> Iterator[tuple[str, Support, Any]]:
         try:
-            values = jax.tree.structure(self.params, is_support).flatten_up_to(position)
+            values = self._structure.flatten_up_to(position)
         except (ValueError, TypeError):
             given = [name for name, _ in named_leaves(position, is_list_of_numbers)]
             wanted = [name for name, _ in self.supports]
@@ -84,7 +84,7 @@ class Space:
         if value.shape not in (support.shape, full):
             per_chain = "" if num_chains is None else f", or {full} for one start per chain"
             raise ValueError(
-                f"The start of {name} has shape {value.shape}, but needs {support.shape}{per_chain}."
+                f"The start of {name} has shape {value.shape}, not {support.shape}{per_chain}."
             )
         if not is_traced((value, support)):
             finite = np.isfinite(value).all()
@@ -97,7 +97,11 @@ class Space:
         return value.__array_namespace__().broadcast_to(value, full)
 
     def _tree(self, leaves: list[Any]) -> PyTree:
-        return jax.tree.structure(self.params, is_support).unflatten(leaves)
+        return self._structure.unflatten(leaves)
+
+    @property
+    def _structure(self) -> Any:
+        return jax.tree.structure(self.params, is_support)
 
 
 def space_of(params: PyTree) -> Space:

@@ -1,0 +1,1 @@
+"""Worked examples. Run one with `python -m jaxmc.examples.<name>`."""

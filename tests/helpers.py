@@ -1,0 +1,65 @@
+"""Targets that many tests share, so that each compiles once, and checks by Monte Carlo error."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxmc as mc
+
+KEY = jax.random.key(0)
+# Passed by chance once in two million comparisons.
+STANDARD_ERRORS = 5
+
+
+def _gaussian(p, data):
+    z = data["whitener"] @ (p["x"] - data["mean"])
+    return -z @ z / 2
+
+
+def gaussian(mean=(0, 0, 0), factor=None):
+    """N(mean, factor factorᵀ)."""
+    mean = np.asarray(mean, float)
+    whitener = np.eye(len(mean)) if factor is None else np.linalg.inv(factor)
+    return mc.Target(_gaussian, {"x": mc.real(len(mean))}, {"mean": mean, "whitener": whitener})
+
+
+def _mixture(p, data):
+    z = (p["x"] - data["means"]) / data["sds"][:, None]
+    terms = jnp.log(data["masses"]) - (z**2).sum(1) / 2 - z.shape[1] * jnp.log(data["sds"])
+    return jax.nn.logsumexp(terms)
+
+
+def mixture(masses, centres, sds, size=10):
+    """Spherical Gaussians, centred along the first axis."""
+    data = {"masses": np.array(masses, float), "sds": np.array(sds, float)}
+    data["means"] = np.outer(centres, np.eye(size)[0])
+    return mc.Target(_mixture, {"x": mc.real(size)}, data)
+
+
+def of_x(log_density, support):
+    return mc.Target(lambda p: jnp.sum(log_density(p["x"])), {"x": support})
+
+
+def assert_mean(draws, fn, expected):
+    """The mean of `fn(position)` is `expected`, within its Monte Carlo error."""
+    mapped = draws.map(fn)
+    error = (np.asarray(mapped.mean()) - expected) / np.asarray(mapped.mcse())
+    assert np.all(abs(error) < STANDARD_ERRORS), f"{error} standard errors from {expected}"
+
+
+def assert_moments(draws, name, mean, sd):
+    mean, sd = np.asarray(mean, float), np.asarray(sd, float)
+    assert_mean(draws, lambda p: (p[name] - mean) / sd, 0)
+    assert_mean(draws, lambda p: ((p[name] - mean) / sd) ** 2, 1)
+
+
+def smallest_ess(draws):
+    return min(np.nanmin(x) for x in jax.tree.leaves((draws.ess(), draws.ess("sd"))))
+
+
+def autoregressive(seed, chains, draws, coefficient, shape=()):
+    """Stationary AR(1) chains with unit variance."""
+    x = np.random.default_rng(seed).normal(size=(chains, draws, *shape))
+    for t in range(1, draws):
+        x[:, t] = coefficient * x[:, t - 1] + np.sqrt(1 - coefficient**2) * x[:, t]
+    return x
