@@ -5,7 +5,6 @@ python benchmarks/first_call.py path/to/posteriordb [posterior ...]
 
 import argparse
 import multiprocessing
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -20,29 +19,23 @@ import jaxmc as mc
 SEEDS = (0, 1, 2)
 
 
-def jaxmc_call(key, model, ess):
-    return mc.sample(key, mc.Target(*model), ess=ess).values
+def time_jaxmc(name, posteriordb, seed, **options):
+    """Seconds, and the ESS that they bought."""
+    model, key = posteriors.load(name, posteriordb), jax.random.key(seed)
+    began = time.perf_counter()
+    values = jax.block_until_ready(mc.sample(key, mc.Target(*model), **options).values)
+    return time.perf_counter() - began, score.smallest_ess(values)
 
 
-def numpyro_call(key, target, start, dense):
+def time_numpyro(name, posteriordb, seed, dense):
+    # NumPyro is handed a ready density and start, so it does none of its usual model tracing.
+    target, key = mc.Target(*posteriors.load(name, posteriordb)), jax.random.key(seed)
+    start = peers.uniform_starts(key, target.space.size)
+    began = time.perf_counter()
     kernel = peers.numpyro_kernel(target.unconstrained_log_density, dense)
     mcmc = MCMC(kernel, num_warmup=500, num_samples=1000, progress_bar=False)
     mcmc.run(key, init_params=start)
-    return mcmc.get_samples()
-
-
-def first_call(library, name, posteriordb, seed):
-    """Seconds, and the ESS that they bought."""
-    model, key = posteriors.load(name, posteriordb), jax.random.key(seed)
-    if library.startswith("jaxmc"):
-        began = time.perf_counter()
-        values = jax.block_until_ready(jaxmc_call(key, model, 1000 if "1,000" in library else None))
-        return time.perf_counter() - began, score.smallest_ess(values)
-    # NumPyro is handed a ready density and start, so it does none of its usual model tracing.
-    target = mc.Target(*model)
-    start = peers.uniform_starts(key, target.space.size)
-    began = time.perf_counter()
-    free = jax.block_until_ready(numpyro_call(key, target, start, "dense" in library))
+    free = jax.block_until_ready(mcmc.get_samples())
     seconds = time.perf_counter() - began
     values = jax.vmap(lambda x: target.space.constrain(x)[0])(free)
     return seconds, score.smallest_ess({k: v[None] for k, v in values.items()})
@@ -52,20 +45,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("posteriordb")
     parser.add_argument("names", nargs="*", default=list(posteriors.POSTERIORS))
-    options = parser.parse_args()
-    print("| Posterior | jaxmc | Its ESS | NumPyro | Its ESS |\n|---|---|---|---|---|")
+    arguments = parser.parse_args()
+    print("| Posterior | NumPyro | jaxmc, default | jaxmc, 100 draws a chain |\n|---|---|---|---|")
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:
 
-        def median(library, name):
-            jobs = [fresh.submit(first_call, library, name, options.posteriordb, s) for s in SEEDS]
-            return [statistics.median(x) for x in zip(*(j.result() for j in jobs), strict=True)]
+        def once(timer, name, seed, **options):
+            return fresh.submit(timer, name, arguments.posteriordb, seed, **options).result()
 
-        for name in options.names:
-            ours = median("jaxmc", name)
-            theirs = min(median(f"NumPyro {metric}", name) for metric in ("diagonal", "dense"))
-            cells = " | ".join(f"{seconds:.1f} | {ess:,.0f}" for seconds, ess in (ours, theirs))
-            print(f"| `{name}` | {cells} |", flush=True)
+        for name in arguments.names:
+            first, dense = min((once(time_numpyro, name, 0, dense=d), d) for d in (False, True))
+            theirs = [first] + [once(time_numpyro, name, seed, dense=dense) for seed in SEEDS[1:]]
+            columns = [sorted(theirs)[1], sorted(once(time_jaxmc, name, s) for s in SEEDS)[1]]
+            # Where sampling, not compiling, takes the time, compare a run nearer NumPyro's size.
+            if columns[1][0] > 0.9 * columns[0][0]:
+                columns.append(sorted(once(time_jaxmc, name, s, num_draws=100) for s in SEEDS)[1])
+            cells = [f"{seconds:.1f} s, ESS {ess:,.0f}" for seconds, ess in columns]
+            print(f"| `{name}` | {' | '.join([*cells, ''][:3])} |", flush=True)
 
 
 if __name__ == "__main__":

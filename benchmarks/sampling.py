@@ -5,6 +5,7 @@ python benchmarks/sampling.py path/to/posteriordb [posterior ...]
 
 import argparse
 import math
+import re
 import statistics
 import sys
 import time
@@ -76,7 +77,12 @@ def best_peer(target, moments):
 
     counts = (64, 256) if jax.default_backend() == "cpu" else (1024, 4096, 16384)
     best, key = (math.inf, "none", math.nan), jax.random.key(0)
+    fastest_seen = {}
     for name, build in peers.configurations(counts).items():
+        # More chains will not rescue a method that was this far behind with fewer.
+        method = re.sub(r", [\d,]+ chains", "", name)
+        if 2 * HOPELESS * best[0] < fastest_seen.get(method, 0) < math.inf:
+            continue
         warm_up, draw = build(target.unconstrained_log_density, target.space.size)
         began = time.perf_counter()
         traced = jax.jit(warm_up).trace(key)
@@ -93,6 +99,7 @@ def best_peer(target, moments):
                 break
         else:
             best = min(best, (statistics.median(times), name, compilation))
+        fastest_seen[method] = min(times)
     return best
 
 

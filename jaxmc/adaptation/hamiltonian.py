@@ -154,7 +154,8 @@ def _shared(
         num_steps = jnp.clip(num_steps, unit, MOST_STEPS)
         step_size = largest_step
         if not given.step_size:
-            step_size = jnp.minimum(step_size, 1.1 * length / num_steps)
+            # What was paid for in rounding up is spent on going a little further.
+            step_size = jnp.minimum(step_size, 1.12**unit * length / num_steps)
         kept = trajectory.persistence(spread, step_size * num_steps)
     return Tuning(metric, step_size, num_steps.astype(jnp.int32), kept, jnp.array(False))
 

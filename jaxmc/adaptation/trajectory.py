@@ -1,6 +1,5 @@
 """Learn the step size from energy errors, and the trajectory's length from distance travelled."""
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -20,7 +19,7 @@ _SMALLEST_TYPICAL_ERROR = 0.02
 # A little under a quarter period of a unit Gaussian; leftover momentum carries on from there.
 _LENGTH = 1.4
 _FRICTION = 0.45
-_LEAST_PERSISTENCE = 0.2
+_PERSISTENCE_RANGE = (0.1, 0.42)
 
 
 class Spread(NamedTuple):
@@ -67,9 +66,14 @@ def trajectory_length(spread: Spread) -> jax.Array:
 
 
 def persistence(spread: Spread, length: jax.Array) -> jax.Array:
-    """The share of momentum to keep after each trajectory: enough to cross the widest direction."""
-    angle = jnp.minimum(length / spread.widest, math.acos(_LEAST_PERSISTENCE))
-    return jnp.minimum(jnp.cos(angle), jnp.exp(-_FRICTION * angle))
+    """The share of momentum to keep after each trajectory: enough to cross the widest direction.
+
+    A whitened Gaussian has width one. Any excess marks a curved posterior, whose slow directions
+    gain more from momentum than their width suggests.
+    """
+    angle = jnp.minimum(length / spread.widest, jnp.pi / 2)
+    curved = jnp.clip(2.5 * (spread.widest - 1) + _PERSISTENCE_RANGE[0], *_PERSISTENCE_RANGE)
+    return jnp.maximum(curved, jnp.minimum(jnp.cos(angle), jnp.exp(-_FRICTION * angle)))
 
 
 def _unit(vector: jax.Array) -> jax.Array:

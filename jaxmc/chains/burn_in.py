@@ -1,6 +1,6 @@
 """Watch chains come in: have they arrived, which are lost, and are they stationary?
 
-Memory is two snapshots of the chains, however long warm-up lasts.
+Memory is one snapshot of the chains, however long warm-up lasts.
 """
 
 import math

@@ -12,6 +12,7 @@ from jaxmc.model.target import Target
 from jaxmc.parallel import core_count, thread_map
 from jaxmc.trees import PyTree
 
+# Chains per block, times the root of the largest array's size; found by timing.
 _BLOCK_BALANCE = 1400
 _BLOCK_RANGE = (32, 512)
 _CPU_CHAINS = (64, 256)

@@ -16,6 +16,7 @@ from jaxmc.chains.runner import Runner
 from jaxmc.chains.starts import check_starts, find_starts, given_starts, user_states
 from jaxmc.chains.stepping import chains_last, new_chains
 from jaxmc.compilation import is_staged, light_jit
+from jaxmc.diagnostics.mixing import FEWEST_DRAWS
 from jaxmc.draws.draws import Draws
 from jaxmc.failure import InferenceWarning, whole_number
 from jaxmc.kernels.base import Kernel
@@ -65,14 +66,12 @@ def sample(
     1.0
     """
     key = as_key(key)
-    num_chains, num_draws, max_steps = (
-        None if value is None else whole_number(name, value)
-        for name, value in [
-            ("num_chains", num_chains),
-            ("num_draws", num_draws),
-            ("max_steps", max_steps),
-        ]
-    )
+    if num_chains is not None:
+        num_chains = whole_number("num_chains", num_chains)
+    if num_draws is not None:
+        num_draws = whole_number("num_draws", num_draws)
+    if max_steps is not None:
+        max_steps = whole_number("max_steps", max_steps, minimum=FEWEST_DRAWS)
     wanted = _wanted_ess(ess, num_draws, max_steps)
     if num_draws is None and is_staged((key, target_or_kernel, init)):
         raise ValueError("Under jit or vmap the length of a run must be fixed: pass num_draws=.")

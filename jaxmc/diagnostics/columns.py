@@ -17,8 +17,9 @@ from jaxmc.trees import is_traced
 
 Array: TypeAlias = Any
 
-# Columns are handled in groups of about this many numbers, which stay in cache.
-_GROUP_SIZE = 2**18
+# Columns are handled in groups of about this many numbers: enough that threads seldom wait for
+# the interpreter, and few enough to stay in cache.
+_GROUP_SIZE = 2**19
 
 
 def as_columns(x: Array, batch_axes: int = 0) -> Array:
