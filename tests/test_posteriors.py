@@ -127,3 +127,5 @@ def test_in_64_bit_mode_with_float32_starts():
         draws = mc.sample(KEY, target, init={"x": np.zeros(3, np.float32)})
         assert draws["x"].dtype == np.float64
         assert_moments(draws, "x", [1.7e9, 0, 0], [10, 1, 1])
+        staged = jax.jit(lambda key: mc.sample(key, target, num_draws=50))(KEY)
+        assert_moments(staged, "x", [1.7e9, 0, 0], [10, 1, 1])

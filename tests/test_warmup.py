@@ -1,9 +1,11 @@
+from typing import NamedTuple
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, STANDARD_ERRORS, assert_moments, gaussian, mixture
+from helpers import KEY, STANDARD_ERRORS, assert_moments, gaussian, mixture, of_x
 
 import jaxmc as mc
 from jaxmc.adaptation.metrics import Dense, Diagonal, LowRank
@@ -161,3 +163,39 @@ def test_a_run_continues_from_the_states_it_returns():
     # Under jit all chains are one block, so this also shows that blocks change no draw.
     staged = jax.jit(lambda states: mc.run(KEY, kernel, states, 3)[1])(states)
     chex.assert_trees_all_close(staged["x"], draws["x"][:, :3], atol=1e-4)
+
+
+def test_a_run_continues_from_draws_that_rounded_onto_a_bound():
+    kernel = mc.hmc(of_x(lambda x: 0 * x, mc.interval(1e5, 1e5 + 1)))
+    kernel, states = mc.warmup(KEY, kernel, jax.vmap(kernel.init)({"x": np.full(4096, 1e5 + 0.5)}))
+    on_bound = np.asarray(states.position["x"]) == 1e5
+    later, _ = mc.run(jax.random.key(1), kernel, states, 20)
+    assert on_bound.any()
+    assert np.median(later.position["x"][on_bound]) > 1e5
+
+
+def test_states_outside_the_support_are_named():
+    kernel = mc.hmc(of_x(lambda x: -x, mc.positive()))
+    with pytest.raises(ValueError, match="x is outside its support"):
+        mc.run(KEY, kernel, jax.vmap(kernel.init)({"x": jnp.array([1, -1])}), 5)
+    with pytest.raises(TypeError, match=r"kernel\.init"):
+        mc.warmup(KEY, kernel, {"x": jnp.ones(4)})
+
+
+def test_users_kernels_may_wrap_hmc_or_bring_their_own_state():
+    inner = mc.hmc(gaussian([1, 2, 3]), 0.5, 3)
+
+    class Counted(NamedTuple):
+        position: dict
+        steps: jax.Array
+
+    class Kernel:
+        def init(self, position):
+            return Counted(position, jnp.array(0))
+
+        def __call__(self, key, state):
+            return Counted(inner(key, mc.State(state.position)).position, state.steps + 1)
+
+    for kernel in [Kernel(), lambda key, state: inner(key, state)]:
+        draws = mc.sample(KEY, kernel, init={"x": [0.0, 0.0, 0.0]}, num_chains=64)
+        assert_moments(draws, "x", [1, 2, 3], 1)

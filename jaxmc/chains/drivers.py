@@ -110,11 +110,11 @@ def _count_chains(states: Any) -> int:
 
 def _enter(key: Key, kernel: Any, states: Any) -> tuple[Kernel, Chains]:
     adopted, states = adopt(kernel, states)
-    if adopted.target is not None:
-        adopted.target.space.as_position(states.position, _count_chains(states))
     chains = _refreshed(as_key(key), adopted, states)
     if adopted.target is not None and not is_traced(chains):
         points = jax.tree.map(lambda x: np.asarray(x).T, chains.states.point)
+        if not np.isfinite(points.log_density).all():
+            adopted.target.space.as_start(states.position, len(points.free))
         check_starts(adopted.target, points, given=True)
     return adopted, chains
 

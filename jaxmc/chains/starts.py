@@ -49,7 +49,7 @@ def given_starts(target: Target, init: PyTree, num_chains: int | None) -> tuple[
     if init is None:
         return None, num_chains or default_num_chains(target)
     num_chains = num_chains or target.space.count_chains(init) or default_num_chains(target)
-    return target.space.as_position(init, num_chains), num_chains
+    return target.space.as_start(init, num_chains), num_chains
 
 
 def user_states(kernel: Any, init: PyTree, num_chains: int | None) -> Any:
@@ -93,7 +93,7 @@ def check_starts(target: Target, points: Point, given: bool) -> None:
         raise InferenceError(
             f"No start with a finite log-density in {TRIES * len(free):,} tries; for example "
             f"{cause}. Check that each support matches the density (a scale needs mc.positive()) "
-            "and that the data are possible under the model, or pass init=."
+            "and that the data are finite and possible under the model, or pass init=."
         )
     if broken := listed(~np.isfinite(gradient).any(0)):
         raise (ValueError if given else InferenceError)(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -58,7 +59,7 @@ class HMC(Kernel):
         return self.tuning.metric
 
     def init(self, position: PyTree) -> HMCState:
-        position = jax.tree.map(jnp.asarray, self.target.space.as_position(position))
+        position = jax.tree.map(jnp.asarray, self.target.space.as_start(position))
         point = self.target.evaluate(self.target.space.unconstrain(position))
         return self.init_at(point).replace(position=position)
 
@@ -75,12 +76,15 @@ class HMC(Kernel):
         )
 
     def refresh(self, state: Any) -> HMCState:
+        if not hasattr(state, "position"):
+            raise TypeError(f"Expected a state from kernel.init, got a {type(state).__name__}.")
         if not isinstance(state, HMCState):
             return self.init(state.position)
         space = self.target.space
         position = space.as_position(state.position)
         # Near a bound the cached coordinates are more exact than the position's inverse.
-        same = jax.tree.map(jnp.array_equal, position, space.constrain(state.point.free)[0])
+        close = partial(jnp.allclose, rtol=4 * jnp.finfo(space.dtype).eps, atol=0)
+        same = jax.tree.map(close, position, space.constrain(state.point.free)[0])
         unmoved = jnp.stack(jax.tree.leaves(same)).all()
         free = jnp.where(unmoved, state.point.free, space.unconstrain(position))
         return state.replace(position=position, point=evaluate(self.target, free))

@@ -54,8 +54,23 @@ class Space:
         ]
 
     def as_position(self, position: PyTree, num_chains: int | None = None) -> PyTree:
-        """Check and cast a user's position. With `num_chains`, give it a leading chain axis."""
-        return self._tree([self._as_value(*item, num_chains) for item in self._pair(position)])
+        """Cast a user's position and check its shapes. With `num_chains`, give it a chain axis."""
+        return self._tree([_with_shape(*item, num_chains) for item in self._pair(position)])
+
+    def as_start(self, position: PyTree, num_chains: int | None = None) -> PyTree:
+        """`as_position`, for one that must also be inside the supports."""
+        result = self.as_position(position, num_chains)
+        for name, support, value in self._pair(position):
+            if is_traced((value, support)):
+                continue
+            finite = np.isfinite(value).all()
+            if not (finite and support.contains(value)):
+                with np.printoptions(threshold=12):
+                    raise ValueError(
+                        f"The start of {name} is outside its support: it must be "
+                        f"{support.describe() if finite else 'finite'}, got {value}."
+                    )
+        return result
 
     def count_chains(self, position: PyTree) -> int | None:
         """The length of the leading chain axis, if some leaf has one."""
@@ -79,23 +94,6 @@ class Space:
                 raise TypeError(f"The start of {name} must be numbers, got {value!r}.") from None
             yield name, support, array
 
-    def _as_value(self, name: str, support: Support, value: Any, num_chains: int | None) -> Any:
-        full = support.shape if num_chains is None else (num_chains, *support.shape)
-        if value.shape not in (support.shape, full):
-            per_chain = "" if num_chains is None else f", or {full} for one start per chain"
-            raise ValueError(
-                f"The start of {name} has shape {value.shape}, not {support.shape}{per_chain}."
-            )
-        if not is_traced((value, support)):
-            finite = np.isfinite(value).all()
-            if not (finite and support.contains(value)):
-                with np.printoptions(threshold=12):
-                    raise ValueError(
-                        f"The start of {name} is outside its support: it must be "
-                        f"{support.describe() if finite else 'finite'}, got {value}."
-                    )
-        return value.__array_namespace__().broadcast_to(value, full)
-
     def _tree(self, leaves: list[Any]) -> PyTree:
         return self._structure.unflatten(leaves)
 
@@ -117,3 +115,13 @@ def space_of(params: PyTree) -> Space:
     if space.size == 0:
         raise ValueError("params holds nothing that can vary: declare at least one parameter.")
     return space
+
+
+def _with_shape(name: str, support: Support, value: Any, num_chains: int | None) -> Any:
+    full = support.shape if num_chains is None else (num_chains, *support.shape)
+    if value.shape not in (support.shape, full):
+        per_chain = "" if num_chains is None else f", or {full} for one start per chain"
+        raise ValueError(
+            f"The start of {name} has shape {value.shape}, not {support.shape}{per_chain}."
+        )
+    return value.__array_namespace__().broadcast_to(value, full)
