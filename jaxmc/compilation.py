@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.trees import PyTree, is_traced
@@ -23,6 +24,11 @@ def is_staged(arguments: PyTree) -> bool:
     """Whether work on `arguments` is being traced, so that the host cannot look at its results."""
     # Inside `jit` even an operation on a constant gives a tracer.
     return is_traced(arguments) or is_traced(jax.device_put(0))
+
+
+def stored(x: jax.Array) -> jax.Array:
+    """`x`, computed once: XLA repeats fused work for each use, unless it ends in a division."""
+    return x / jnp.minimum(abs(x) + 1, 1)
 
 
 def light_jit(*static_argnames: str) -> Callable[[Function], Function]:

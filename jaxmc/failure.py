@@ -1,6 +1,7 @@
 """How inference fails: an error when there is no answer, a warning when it is doubtful."""
 
 import operator
+import warnings
 from typing import Any
 
 
@@ -12,6 +13,12 @@ class InferenceWarning(UserWarning):
     """Draws exist but a check failed. The same sentences are in `draws.problems`."""
 
 
+def warn_of(problems: list[str]) -> None:
+    """Warn the caller of the function that calls this."""
+    if problems:
+        warnings.warn("\n".join(problems), InferenceWarning, stacklevel=3)
+
+
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     """`value` as an int, or an error that names the argument."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -20,3 +27,8 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     if number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {number}.")
     return number
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    lengths = shape if isinstance(shape, tuple | list) else (shape,)
+    return tuple(whole_number("each length in shape", n, minimum=0) for n in lengths)

@@ -29,6 +29,11 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def namespace(*values: Any) -> Any:
+    """`jax.numpy` if any value is a JAX array, traced or not; otherwise NumPy."""
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+
+
 def is_typed_key(x: Any) -> bool:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 

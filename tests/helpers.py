@@ -47,6 +47,13 @@ def assert_mean(draws, fn, expected):
     assert np.all(abs(error) < STANDARD_ERRORS), f"{error} standard errors from {expected}"
 
 
+def assert_average(x, expected):
+    """The same, for independent draws along the first axis."""
+    x = np.asarray(x, float)
+    error, bound = abs(x.mean(0) - expected), STANDARD_ERRORS * x.std(0) / len(x) ** 0.5
+    assert (error <= bound + 1e-6).all(), f"{x.mean(0)} is not {expected}, within {bound}"
+
+
 def assert_moments(draws, name, mean, sd):
     mean, sd = np.asarray(mean, float), np.asarray(sd, float)
     assert_mean(draws, lambda p: (p[name] - mean) / sd, 0)

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ from jaxmc.chains.stepping import chains_last, new_chains
 from jaxmc.compilation import is_staged, light_jit
 from jaxmc.diagnostics.mixing import FEWEST_DRAWS
 from jaxmc.draws.draws import Draws
-from jaxmc.failure import InferenceWarning, whole_number
+from jaxmc.failure import warn_of, whole_number
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.hmc import hmc
 from jaxmc.kernels.user import adopt
@@ -101,8 +100,7 @@ def sample(
             checkup = collector.checkup()
     draws = collector.result()
     vars(draws)["problems"] = checkup.problems()  # Fills the cache with checks already made.
-    if draws.problems:
-        warnings.warn("\n".join(draws.problems), InferenceWarning, stacklevel=2)
+    warn_of(draws.problems)
     return draws
 
 

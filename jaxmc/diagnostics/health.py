@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import fdtri
 
-from jaxmc.diagnostics.columns import map_columns, pooled, standardize
+from jaxmc.diagnostics.columns import map_columns, resolution, standardize
 from jaxmc.diagnostics.mixing import SplitChains
 
 GOOD_RHAT = 1.01
@@ -30,14 +30,14 @@ class Health(NamedTuple):
 
 def examine(leaves: list[np.ndarray]) -> Health:
     """Examine arrays of `(column, draw, chain)`, each with at least four draws."""
-    ess, rhat, disagreement, drift, drift_ratio, resolution = map_columns(_statistics, *leaves)
+    ess, rhat, disagreement, drift, drift_ratio, gap = map_columns(_statistics, *leaves)
     _, draws, chains = leaves[0].shape
     confidence = 1 - _FALSE_ALARM / len(ess)
     within_degrees = 2 * chains * (min(_BATCHES, draws // 2) - 1)
     limit = _CORRELATION_ALLOWANCE * fdtri(2 * chains - 1, within_degrees, confidence)
     disagrees = (rhat > GOOD_RHAT) & (disagreement > limit)
     drifts = (drift > _NEGLIGIBLE_DRIFT) & (drift_ratio > fdtri(1, chains - 1, confidence))
-    return Health(ess, rhat, disagrees, drifts, resolution)
+    return Health(ess, rhat, disagrees, drifts, gap)
 
 
 def frozen_chains(leaves: list[np.ndarray]) -> np.ndarray:
@@ -63,6 +63,6 @@ def _statistics(columns: np.ndarray) -> np.ndarray:
     change = split.means[:, 1] - split.means[:, 0]
     drift_ratio = (chains - 1) * change.mean(1) ** 2 / change.var(1)
     spread = np.sqrt(split.total)
-    resolution = np.spacing(abs(pooled(columns)[:, :9]).min(1)) / (spread * scale)
+    gap = resolution(columns, spread * scale)
     drift = abs(change.mean(1)) / spread
-    return np.stack([ess, split.rhat(), disagreement, drift, drift_ratio, resolution])
+    return np.stack([ess, split.rhat(), disagreement, drift, drift_ratio, gap])

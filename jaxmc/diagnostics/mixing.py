@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxmc.diagnostics.columns import Array, sd, standardize, sum_of_squares
+from jaxmc.diagnostics.columns import Array, standardize, sum_of_squares
 
 FEWEST_DRAWS = 4
 
@@ -89,10 +89,6 @@ def ess_of_sd(columns: Array) -> Array:
     if _too_short(columns):
         return _undefined(columns)
     return SplitChains(standardize(columns)[0] ** 2).ess()
-
-
-def mcse_of_mean(columns: Array) -> Array:
-    return sd(columns) / ess_of_mean(columns) ** 0.5
 
 
 def rhat(columns: Array) -> Array:

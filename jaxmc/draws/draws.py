@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxmc.diagnostics import columns, mixing
 from jaxmc.diagnostics.columns import Array, as_columns, map_columns
-from jaxmc.draws.problems import Checkup, Report
+from jaxmc.draws.independent import Independent
+from jaxmc.draws.problems import Report
 from jaxmc.draws.summary import Summary
 from jaxmc.trees import PyTree, entry_name, is_traced, list_names, named_leaves, pytree
 
@@ -26,7 +27,7 @@ class Draws:
 
     values: PyTree
     stats: dict[str, Any] = field(default_factory=dict)
-    report: Report = Report()
+    report: Report | Independent = Report()
     origin: PyTree = None  # After `map`, the values that were sampled: `problems` is about those.
 
     def __getitem__(self, name: Any) -> PyTree:
@@ -46,7 +47,7 @@ class Draws:
     @property
     def divergences(self) -> Array:
         """How many steps diverged after warm-up."""
-        return self.report.divergences
+        return self._require_chains("divergences").divergences
 
     def mean(self) -> PyTree:
         return self._summarize(columns.mean)
@@ -74,17 +75,15 @@ class Draws:
 
     def mcse(self) -> PyTree:
         """The Monte Carlo standard error of `mean()`."""
-        return self._summarize(mixing.mcse_of_mean)
+        return self._summarize(lambda x: columns.sd(x) / self._ess_estimator("mean")(x) ** 0.5)
 
     def ess(self, method: str = "mean") -> PyTree:
         """The effective sample size of x ("mean"), or of (x - mean)² ("sd")."""
-        methods = {"mean": mixing.ess_of_mean, "sd": mixing.ess_of_sd}
-        if method not in methods:
-            raise ValueError(f"method must be one of {list(methods)}, got {method!r}.")
-        return self._summarize(methods[method])
+        return self._summarize(self._ess_estimator(method))
 
     def rhat(self) -> PyTree:
         """Split R-hat. Healthy chains give about 1 + 1 / (effective draws per chain)."""
+        self._require_chains("R-hat")
         return self._summarize(mixing.rhat)
 
     def map(self, fn: Callable[[PyTree], PyTree]) -> "Draws":
@@ -113,8 +112,8 @@ class Draws:
         found = []
         for index in np.ndindex(self._batch):
             prefix = f"Run {', '.join(map(str, index))}: " if index else ""
-            checkup = Checkup(*jax.tree.map(lambda leaf, index=index: leaf[index], run))
-            found += [prefix + problem for problem in checkup.problems()]
+            values, stats, report = jax.tree.map(lambda leaf, index=index: leaf[index], run)
+            found += [prefix + problem for problem in report.problems(values, stats)]
         return found
 
     def summary(self) -> Summary:
@@ -131,37 +130,44 @@ class Draws:
             table[heading] = flat(
                 jax.tree.map(partial(np.take, indices=i, axis=len(self._batch)), quantiles)
             )
-        table |= {"mcse": sd / np.sqrt(ess), "ess": ess, "ess_sd": flat(self.ess("sd"))}
-        table["rhat"] = flat(self.rhat())
+        table |= {"mcse": sd / np.sqrt(ess), "ess": ess}
+        if not self._independent:
+            table |= {"ess_sd": flat(self.ess("sd")), "rhat": flat(self.rhat())}
         names = [
             entry_name(name, leaf.shape, i)
             for name, leaf in named_leaves(means)
             for i in range(leaf.size)
         ]
-        return Summary(names, table, self._caption(), self.problems)
+        caption = self.report.caption(self.num_chains, self.num_draws, self.stats)
+        return Summary(names, table, caption, self.problems)
 
     def __repr__(self) -> str:
         names = list_names([name for name, _ in named_leaves(self.values)], most=8)
-        return f"Draws({self.num_chains:,} chains x {self.num_draws:,} draws of {names})"
+        chains = "" if self._independent else f"{self.num_chains:,} chains x "
+        return f"Draws({chains}{self.num_draws:,} draws of {names})"
 
     @property
     def _batch(self) -> tuple[int, ...]:
-        return np.shape(self.report.thin)
+        return self.report.batch_shape
 
     @property
     def _sampled(self) -> PyTree:
         return self.values if self.origin is None else self.origin
 
-    def _caption(self) -> str:
-        report = self.report
-        parts = [f"{self.num_chains:,} chains x {self.num_draws:,} draws"]
-        if (thin := int(np.max(report.thin))) > 1:
-            parts.append(f"one kept in {thin:,} steps")
-        if num_warmup := int(np.max(report.num_warmup)):
-            parts.append(f"{num_warmup:,} warm-up steps")
-        if "diverged" in self.stats:
-            parts.append(f"divergences: {int(np.sum(report.divergences)):,}")
-        return "; ".join(parts) + "."
+    @property
+    def _independent(self) -> bool:
+        return isinstance(self.report, Independent)
+
+    def _require_chains(self, what: str) -> Report:
+        if isinstance(self.report, Independent):
+            raise ValueError(f"{what} is about Markov chains, and these draws are independent.")
+        return self.report
+
+    def _ess_estimator(self, method: str) -> Callable[[Array], Array]:
+        methods = {"mean": mixing.ess_of_mean, "sd": mixing.ess_of_sd}
+        if method not in methods:
+            raise ValueError(f"method must be one of {list(methods)}, got {method!r}.")
+        return columns.count if self._independent else methods[method]
 
     def _require_values(self, what: str) -> None:
         if is_traced(self):

@@ -5,17 +5,17 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxmc.diagnostics.columns import Array, as_columns
+from jaxmc.diagnostics.columns import Array
 from jaxmc.diagnostics.health import Health, examine, frozen_chains
 from jaxmc.diagnostics.mixing import FEWEST_DRAWS
-from jaxmc.trees import PyTree, entry_name, list_names, named_leaves, pytree, static
+from jaxmc.draws.entries import Entries
+from jaxmc.trees import PyTree, list_names, pytree, static
 
 FEWEST_EFFECTIVE_DRAWS = 100
 # Among a million steps a few diverge on almost any curved posterior, without biasing it.
 DIVERGENCE_RATE = 1e-3
 
 _FROZEN_AFTER = 50
-_COARSEST_POSITION = 0.1
 _COARSEST_LOG_DENSITY = 0.2
 
 
@@ -31,19 +31,32 @@ class Report:
     max_steps: Array = 0
     fixed: tuple[int, ...] = static(default=())  # Entries constant by their support.
 
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.thin)
 
-class Checkup:
-    """The checks of one run, whose leaves are NumPy arrays with `(chain, draw)` axes."""
+    def problems(self, values: PyTree, stats: PyTree) -> list[str]:
+        return Checkup(values, stats, self).problems()
+
+    def caption(self, num_chains: int, num_draws: int, stats: PyTree) -> str:
+        parts = [f"{num_chains:,} chains x {num_draws:,} draws"]
+        if (thin := int(np.max(self.thin))) > 1:
+            parts.append(f"one kept in {thin:,} steps")
+        if num_warmup := int(np.max(self.num_warmup)):
+            parts.append(f"{num_warmup:,} warm-up steps")
+        if "diverged" in stats:
+            parts.append(f"divergences: {int(np.sum(self.divergences)):,}")
+        return "; ".join(parts) + "."
+
+
+class Checkup(Entries):
+    """The checks of one run of chains."""
 
     def __init__(self, values: PyTree, stats: PyTree, report: Report) -> None:
+        super().__init__(values, report.fixed)
         self.report, self.stats = report, stats
-        leaves = named_leaves(values)
-        self.shapes = [(name, leaf.shape[2:]) for name, leaf in leaves]
-        self.columns = [as_columns(leaf) for _, leaf in leaves]
         _, self.draws, self.chains = self.columns[0].shape
         self.steps = self.draws * int(report.thin)
-        self.varies = np.ones(sum(map(len, self.columns)), bool)
-        self.varies[list(report.fixed)] = False
 
     @cached_property
     def health(self) -> Health:
@@ -91,14 +104,14 @@ class Checkup:
         health, report = self.health, self.report
         # Chains that mixed during warm-up need not mix again within a shorter run.
         excused = report.stationary and self.steps < report.num_warmup
-        if not excused and (names := self._names(health.disagrees, health.rhat)):
+        if not excused and (names := self.named(health.disagrees, health.rhat)):
             yield (
                 f"Chains disagree about {names} (R-hat up to "
                 f"{health.rhat[health.disagrees].max():.3g}). The posterior may have several "
                 "modes, whose masses these draws do not give, or be improper or slow to explore. "
                 "Check that the priors identify it, or run longer."
             )
-        if names := self._names(health.drifts, health.rhat):
+        if names := self.named(health.drifts, health.rhat):
             yield (
                 f"Chains still drift in {names} after {report.num_warmup:,} warm-up steps. "
                 "Warm up for longer, and check that the posterior is proper."
@@ -106,7 +119,7 @@ class Checkup:
 
     def _too_few(self) -> Iterator[str]:
         ess, wanted = self.health.ess, self.report.wanted_ess
-        if names := self._names(ess < (wanted or FEWEST_EFFECTIVE_DRAWS), -ess):
+        if names := self.named(ess < (wanted or FEWEST_EFFECTIVE_DRAWS), -ess):
             reached = f"only {np.nanmin(ess):,.0f} effective draws of {names}"
             if wanted:
                 yield (
@@ -123,17 +136,12 @@ class Checkup:
 
     def _degenerate(self) -> Iterator[str]:
         health = self.health
-        if names := self._names(np.isnan(health.ess)):
+        if names := self.named(np.isnan(health.ess)):
             yield (
                 f"The draws of {names} are constant or not finite. Check that the kernel updates "
                 "them, that the posterior is proper, and that their spread is not lost to rounding."
             )
-        coarse = (health.resolution > _COARSEST_POSITION) & ~np.isnan(health.ess)
-        if names := self._names(coarse, health.resolution):
-            yield (
-                f"The spread of {names} is too small beside its size for the floats that hold it. "
-                'Centre it, or call jax.config.update("jax_enable_x64", True) first.'
-            )
+        yield from self.rounded(np.where(np.isnan(health.ess), 0, health.resolution))
 
     def _frozen(self) -> Iterator[str]:
         if self.steps >= _FROZEN_AFTER and len(frozen := frozen_chains(self.columns)):
@@ -167,7 +175,7 @@ class Checkup:
         offset = np.where(self.varies, abs(below - 0.5), -1)
         worst = offset.argmax()
         side = "small" if below[worst] < 0.5 else "large"
-        return f", mostly where {self._entries[worst]} is {side}"
+        return f", mostly where {self.names[worst]} is {side}"
 
     def _rounded_density(self) -> Iterator[str]:
         if "log_density" in self.stats:
@@ -178,18 +186,3 @@ class Checkup:
                     f"steps of {np.spacing(size):.2g} and biases every parameter. Drop its "
                     'constants, or call jax.config.update("jax_enable_x64", True) first.'
                 )
-
-    @cached_property
-    def _entries(self) -> list[str]:
-        return [
-            entry_name(name, shape, i)
-            for (name, shape), columns in zip(self.shapes, self.columns, strict=True)
-            for i in range(len(columns))
-        ]
-
-    def _names(self, failed: np.ndarray, severity: np.ndarray | None = None) -> str:
-        """The entries that failed, the worst first."""
-        which = np.flatnonzero(failed & self.varies)
-        if severity is not None:
-            which = which[np.argsort(-severity[which], kind="stable")]
-        return list_names([self._entries[i] for i in which])

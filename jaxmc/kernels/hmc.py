@@ -14,6 +14,7 @@ from jaxmc.adaptation.hamiltonian import Given, Move, Tuning
 from jaxmc.adaptation.metrics import Diagonal, Metric, column_sums
 from jaxmc.adaptation.preconditioning import METRICS, initial_metric
 from jaxmc.adaptation.trajectory import step_size_ratio
+from jaxmc.compilation import stored
 from jaxmc.failure import whole_number
 from jaxmc.kernels.accept import accept_or_stay
 from jaxmc.kernels.base import Kernel, State, Tuned
@@ -200,9 +201,7 @@ def _random_numbers(key: Key, like: jax.Array) -> tuple[jax.Array, jax.Array, ja
     def draw(key: Key) -> jax.Array:
         return jax.random.uniform(fast_key(key), (len(like) + 2,), like.dtype)
 
-    uniform = each_chain(draw, like.ndim > 1)(key)
-    # Dividing by one makes XLA store the draws; it would run the generator again for each use.
-    uniform /= jnp.maximum(uniform, 1)
+    uniform = stored(each_chain(draw, like.ndim > 1)(key))
     # Half a grid step makes the uniforms symmetric and keeps them off the ends.
     noise = math.sqrt(2) * jax.lax.erf_inv(2 * uniform[2:] - 1 + jnp.finfo(like.dtype).eps)
     return noise, uniform[0], uniform[1]

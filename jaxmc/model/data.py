@@ -33,19 +33,29 @@ def is_list_of_numbers(node: Any) -> bool:
     return all(map(is_list_of_numbers, node)) and len(set(map(len, node))) == 1
 
 
+def as_numbers(name: str, value: Any, allow_nan: bool = False) -> np.ndarray:
+    """`value` on the host at its own precision. Text and missing values are errors."""
+    if np.ma.is_masked(value):
+        value = value.astype(float).filled(np.nan)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} must be an array, but its rows differ in length.") from None
+    if not (array.dtype.kind in "fiub" or jnp.issubdtype(array.dtype, jnp.number)):
+        array = _numbers_from_objects(name, array)
+    if not allow_nan:
+        refuse(name, array, np.isnan(array), "Drop or impute missing values")
+    return array
+
+
 def _as_array(name: str, leaf: Any) -> jax.Array:
     if is_traced(leaf):
         return jnp.asarray(leaf)
-    if np.ma.is_masked(leaf):
-        leaf = leaf.astype(float).filled(np.nan)
-    array = np.asarray(leaf)
-    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
-        array = _numbers_from_objects(name, array)
-    _refuse(name, array, np.isnan(array), "Drop or impute missing values")
+    array = as_numbers(name, leaf)
     with np.errstate(over="ignore"):
         stored = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
     lost = stored != array if array.dtype.kind in "iu" else np.isinf(stored) & ~np.isinf(array)
-    _refuse(name, array, lost, f"That does not fit {stored.dtype}: rescale it or enable 64 bits")
+    refuse(name, array, lost, f"That does not fit {stored.dtype}: rescale it or enable 64 bits")
     return jax.device_put(stored)
 
 
@@ -59,11 +69,10 @@ def _numbers_from_objects(name: str, array: np.ndarray) -> np.ndarray:
     return array.astype(float)
 
 
-def _refuse(name: str, array: np.ndarray, bad: np.ndarray, advice: str) -> None:
+def refuse(name: str, array: np.ndarray, bad: np.ndarray, advice: str) -> None:
+    """If any entry is `bad`, raise an error that names the first."""
     if bad.any():
         first = int(np.argmax(bad))
         value = "NaN" if np.isnan(array.flat[first]) else array.flat[first]
-        raise ValueError(
-            f"{entry_name(name, array.shape, first)} is {value} "
-            f"({bad.sum():,} of {bad.size:,} values). {advice}."
-        )
+        count = f" ({bad.sum():,} of {bad.size:,} values)" if bad.size > 1 else ""
+        raise ValueError(f"{entry_name(name, array.shape, first)} is {value}{count}. {advice}.")

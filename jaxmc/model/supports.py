@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmc.failure import whole_number
+from jaxmc.failure import as_shape, whole_number
 from jaxmc.trees import is_traced, pytree, static
 
 Shape: TypeAlias = tuple[int, ...]
@@ -248,18 +248,18 @@ def is_support(node: Any) -> bool:
 
 def real(shape: int | Shape = ()) -> Support:
     """Any real numbers."""
-    return Real(_as_shape(shape))
+    return Real(as_shape(shape))
 
 
 def positive(shape: int | Shape = ()) -> Support:
     """Numbers above zero."""
-    return HalfLine(None, 1, _as_shape(shape))
+    return HalfLine(None, 1, as_shape(shape))
 
 
 def interval(low: Any, high: Any, shape: int | Shape = ()) -> Support:
     """Numbers between two bounds. Either may be infinite, or an array that broadcasts."""
     low, high = _as_bound("low", low), _as_bound("high", high)
-    shape = _as_shape(shape)
+    shape = as_shape(shape)
     try:
         low_shape, high_shape = np.shape(low), np.shape(high)
         shape = shape or np.broadcast_shapes(low_shape, high_shape)
@@ -298,11 +298,6 @@ def covariance(k: int) -> Support:
 def correlation(k: int) -> Support:
     """A `k` x `k` correlation matrix. Densities are over the entries below its diagonal."""
     return Correlation((whole_number("k", k),) * 2)
-
-
-def _as_shape(shape: Any) -> Shape:
-    lengths = shape if isinstance(shape, tuple | list) else (shape,)
-    return tuple(whole_number("each length in shape", n, minimum=0) for n in lengths)
 
 
 def _as_bound(name: str, bound: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Ways to a posterior that need no chains."""
