@@ -66,6 +66,10 @@ def cases(size):
     yield "direct", lambda: direct(size), "SciPy by hand", lambda: by_hand_direct(size)
 
 
+def rounded(x):
+    return f"{float(f'{x:.3g}'):,g}"
+
+
 def main():
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
     print("| Call | Peer | 100 values, in µs | A million, in ms |\n|---|---|---|---|")
@@ -75,7 +79,7 @@ def main():
             # Both sides of `direct` are random: 0.03 is about six standard errors of 100 draws.
             np.testing.assert_allclose(ours()[0], theirs()[0], 0.03 if name == "direct" else 1e-3)
             a, b = (unit * t for t in seconds(ours, theirs))
-            cells.append(f"{a:,.3g} against {b:,.3g}, {b / a:.1f}x")
+            cells.append(f"{rounded(a)} against {rounded(b)}, {b / a:.1f}x")
         print(f"| `{name}` | {pair[0][2]} | {' | '.join(cells)} |", flush=True)
 
 

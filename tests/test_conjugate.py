@@ -321,6 +321,13 @@ def test_an_uncentred_predictor_is_not_taken_for_collinear():
         assert_allclose(posterior.mean()[1], 1, 1e-3)
 
 
+def test_collinearity_is_found_among_many_rows():
+    rng = np.random.default_rng(2)
+    design = np.column_stack([np.ones(10**6), np.eye(3)[rng.integers(3, size=10**6)]])
+    with pytest.raises(ValueError, match="collinear in columns 0, 1, 2, 3"):
+        conjugate.linear_regression(design, rng.normal(size=10**6))
+
+
 def test_huge_counts_keep_their_evidence_in_traced_float32():
     fit = jax.jit(conjugate.beta_binomial)(dist.Beta(1, 1), 1e8, 2e8)
     assert_allclose(fit.log_evidence, -np.log(2e8 + 1), 1e-6)

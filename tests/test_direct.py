@@ -11,6 +11,7 @@ import jaxmc as mc
 pytestmark = pytest.mark.quick
 
 Y = [93, 112, 122, 135, 122, 150, 118, 90, 124, 114]
+TIMES = np.stack([np.ones(10), 1.7e9 + np.arange(10)], 1)
 
 
 def test_the_normal_model_by_simulation():
@@ -65,6 +66,7 @@ def test_it_is_differentiable():
     ("distribution", "words"),
     [
         ({"t": mc.dist.StudentT([5, 1.5], 0, 1)}, r"variance of t\[1\] is not finite"),
+        (mc.conjugate.linear_regression(TIMES, Y).posterior, r"spread of beta\[.*too small"),
         (mc.dist.Normal(1.7e9, 10), "spread of x is too small"),
     ],
 )

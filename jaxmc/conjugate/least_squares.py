@@ -20,20 +20,19 @@ class Fit(NamedTuple):
 
 def least_squares(design: Array, y: Array) -> Fit:
     """`design` has at least as many rows as columns. If they are collinear, `factor` is huge."""
-    xp = namespace(design)
+    xp, columns = namespace(design, y), design.shape[1]
     # With the columns reversed, the inverse of R comes out lower triangular.
-    q, r = xp.linalg.qr(design[:, ::-1])
-    q, root = q[:, ::-1], r[::-1, ::-1]
+    r = xp.linalg.qr(xp.concatenate([design[:, ::-1], y[:, None]], axis=1), mode="r")[:columns]
+    root, projected = r[::-1, -2::-1], r[::-1, -1]
     pivots, sizes = root.diagonal(), abs(root).max(0)
     floor = 1e-3 * np.finfo(root.dtype).eps * xp.where(sizes > 0, sizes, 1)
-    root = root + xp.diag(xp.where(abs(pivots) < floor, 2 * floor, 0))
-    inverse = inverse_of_lower(root)
-    rough = inverse @ (y @ q)
+    inverse = inverse_of_lower(root + xp.diag(xp.where(abs(pivots) < floor, 2 * floor, 0)))
+    rough = inverse @ projected
     # A second pass on the residuals recovers the digits that a large offset in y costs.
     residuals = y - design @ rough
-    explained = residuals @ q
-    squares = ((residuals - q @ explained) ** 2).sum()
-    return Fit(rough + inverse @ explained, inverse * xp.sign(inverse.diagonal()), squares)
+    correction = inverse @ (residuals @ design @ inverse)
+    squares = ((residuals - design @ correction) ** 2).sum()
+    return Fit(rough + correction, inverse * xp.sign(inverse.diagonal()), squares)
 
 
 def with_prior(loc: Array, factor: Array, design: Array, y: Array) -> tuple[Fit, Array]:

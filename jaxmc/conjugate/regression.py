@@ -11,10 +11,9 @@ from jaxmc.dist import MultivariateNormal, MultivariateNormalInverseGamma, Norma
 from jaxmc.dist.arguments import FINITE, POSITIVE, Array, broadcast, require
 from jaxmc.dist.base import array_settings
 from jaxmc.dist.special import log
-from jaxmc.trees import is_traced, list_names, namespace
+from jaxmc.trees import list_names, namespace
 
 _IMPROPER = "Under the flat prior the posterior is then improper"
-_ROUNDING_ERRORS = 8
 
 
 @array_settings()
@@ -87,9 +86,11 @@ def _under_flat_prior(design: Array, response: Array, X: Any, y: Any) -> Fit:
             f"{_IMPROPER}: pass prior=."
         )
     fit = least_squares(design, response)
-    # This is the share of each column that the others leave unexplained.
-    sizes = xp.linalg.norm(design, axis=0)
-    distinct = (sizes > 0) & (sizes * xp.linalg.norm(fit.factor, axis=1) < 1 / _rounding(X, design))
+    # The inverse of `inflation` is the share of a column that the others leave unexplained.
+    sizes = xp.einsum("ij,ij->j", design, design) ** 0.5
+    inflation = sizes * xp.linalg.norm(fit.factor, axis=1)
+    rounding = 8 * _precision(X, design) + count**0.5 * np.finfo(design.dtype).eps
+    distinct = (sizes > 0) & (inflation * rounding < 1)
 
     def collinear() -> str:
         labels = getattr(X, "columns", range(columns))
@@ -102,21 +103,16 @@ def _under_flat_prior(design: Array, response: Array, X: Any, y: Any) -> Fit:
     fit = fit._replace(coefficients=require(distinct.all(), fit.coefficients, collinear))
     if y is None:
         return fit
-    noisy = (
-        fit.squares**0.5 > _rounding(y, response) * namespace(response).linalg.norm(response) / 8
-    )
+    noisy = fit.squares > _precision(y, response) ** 2 * (response @ response)
     problem = f"X fits y exactly, to within rounding. {_IMPROPER}: pass prior= or sd=."
     return fit._replace(squares=require(noisy, fit.squares, lambda: problem))
 
 
-def _rounding(as_given: Any, used: Array) -> float:
-    """A few times the relative error of values, at the coarsest precision that has held them."""
-    dtypes = [
-        used.dtype,
-        *np.atleast_1d(getattr(as_given, "dtypes", getattr(as_given, "dtype", float))),
-    ]
-    eps = np.finfo(np.float32 if any(dtype == np.float32 for dtype in dtypes) else float).eps
-    return float(_ROUNDING_ERRORS * eps) * (1 if is_traced(used) or eps > 1e-10 else 8)
+def _precision(as_given: Any, used: Array) -> float:
+    """The relative spacing of the coarsest floats that have held these values."""
+    held = getattr(as_given, "dtypes", [getattr(as_given, "dtype", used.dtype)])
+    single = any(dtype == np.float32 for dtype in [used.dtype, *np.ravel(held)])
+    return float(np.finfo(np.float32 if single else np.float64).eps)
 
 
 def _line(posterior: Any, X: Any) -> tuple[Array, Array]:

@@ -9,15 +9,15 @@ from jaxmc.trees import PyTree, pytree
 
 @pytree
 class Independent:
-    exact_sd: Array  # Of every entry, in a row; zero where it is not known.
+    finest_sd: Array  # Of every entry, in a row; zero where it is not known.
     failed: Array  # The entries where some count could not be drawn, as integers have no NaN.
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return np.shape(self.exact_sd)[:-1]
+        return np.shape(self.finest_sd)[:-1]
 
     def problems(self, values: PyTree, stats: PyTree) -> list[str]:
-        entries, sd = Entries(values), self.exact_sd
+        entries, sd = Entries(values), self.finest_sd
         broken = map_columns(lambda x: ~np.isfinite(pooled(x)).all(1), *entries.columns)
         broken |= self.failed
         found = []

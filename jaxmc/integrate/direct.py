@@ -56,7 +56,7 @@ def _can_sample(node: Any) -> bool:
 
 def _report(part: Any, sample: PyTree) -> Independent:
     if isinstance(part, Distribution):
-        sds = [known(sd).ravel() for sd in jax.tree.leaves(part.sd())]
+        sds = [known(sd).ravel() for sd in jax.tree.leaves(part.finest_sd())]
     else:
         sds = [np.zeros(leaf.shape[2:]).ravel() for leaf in jax.tree.leaves(sample)]
     sd = namespace(*sds).concatenate(sds)
