@@ -9,6 +9,7 @@ import re
 import statistics
 import sys
 import time
+from functools import partial
 
 import jax
 import numpy as np
@@ -36,18 +37,18 @@ def log(*words):
     print(*words, file=sys.stderr, flush=True)
 
 
-def time_jaxmc(target, moments, seed):
-    draws, seconds = timed(mc.sample, jax.random.key(seed), target, ess=WANTED)
+def time_jaxmc(target, moments, seed, wanted=WANTED, **options):
+    draws, seconds = timed(mc.sample, jax.random.key(seed), target, ess=wanted, **options)
     ess = score.smallest_ess(draws.values)
     of_mean, of_sd = score.errors(draws.values, moments)
     log(f"  jaxmc, seed {seed}: {seconds:.3g} s, ESS {ess:,.0f}, errors {of_mean:.3f} {of_sd:.3f}")
     right = score.is_right(draws.values, moments) and not draws.problems
     # Overshooting earns nothing; falling short by the judge's count is charged for.
-    return seconds * max(1, WANTED / ess) if right else math.inf
+    return seconds * max(1, wanted / ess) if right else math.inf
 
 
-def time_peer(warm_up, draw, constrain, moments, seed, to_beat):
-    """Warm-up plus 100,000 / rate, and whether the answer was right."""
+def time_peer(warm_up, draw, constrain, moments, seed, to_beat, wanted=WANTED):
+    """Warm-up plus wanted / rate, and whether the answer was right."""
     key = jax.random.key(seed)
     tuned, warm = timed(warm_up, jax.random.fold_in(key, 0))
     if warm > to_beat:
@@ -60,38 +61,43 @@ def time_peer(warm_up, draw, constrain, moments, seed, to_beat):
             elapsed += seconds
         values = constrain(np.concatenate(chunks).swapaxes(0, 1))
         ess = np.nan_to_num(score.smallest_ess(values)) + 1e-9
-        total = warm + elapsed * WANTED / ess
+        total = warm + elapsed * wanted / ess
         lost = total > HOPELESS * to_beat and (ess > 5000 or elapsed > LONGEST_PEER_RUN / 3)
-        if ess >= 0.9 * WANTED or elapsed >= LONGEST_PEER_RUN or lost:
+        if ess >= 0.9 * wanted or elapsed >= LONGEST_PEER_RUN or lost:
             return total, score.is_right(values, moments)
-        until = min(elapsed * min(WANTED / ess, 6), LONGEST_PEER_RUN)
+        until = min(elapsed * min(wanted / ess, 6), LONGEST_PEER_RUN)
+
+
+def constrain_with(target, free):
+    flat = free.reshape(-1, free.shape[-1])
+    position = jax.vmap(lambda x: target.space.constrain(x)[0])(flat)
+    return {k: np.reshape(v, free.shape[:2] + v.shape[1:]) for k, v in position.items()}
+
+
+def compile_peer(build, target):
+    key = jax.random.key(0)
+    warm_up, draw = build(target.unconstrained_log_density, target.space.size)
+    traced = jax.jit(warm_up).trace(key)
+    draw = jax.jit(draw).lower(key, traced.out_info).compile()
+    return traced.lower().compile(), draw, partial(constrain_with, target)
 
 
 def best_peer(target, moments):
     """The fastest right configuration, as (seconds, name, seconds of compilation)."""
-
-    def constrain(free):
-        flat = free.reshape(-1, free.shape[-1])
-        position = jax.vmap(lambda x: target.space.constrain(x)[0])(flat)
-        return {k: np.reshape(v, free.shape[:2] + v.shape[1:]) for k, v in position.items()}
-
     counts = (64, 256) if jax.default_backend() == "cpu" else (1024, 4096, 16384)
-    best, key = (math.inf, "none", math.nan), jax.random.key(0)
+    best = (math.inf, "none", math.nan)
     fastest_seen = {}
     for name, build in peers.configurations(counts).items():
         # More chains will not rescue a method that was this far behind with fewer.
         method = re.sub(r", [\d,]+ chains", "", name)
         if 2 * HOPELESS * best[0] < fastest_seen.get(method, 0) < math.inf:
             continue
-        warm_up, draw = build(target.unconstrained_log_density, target.space.size)
         began = time.perf_counter()
-        traced = jax.jit(warm_up).trace(key)
-        draw = jax.jit(draw).lower(key, traced.out_info).compile()
-        warm_up = traced.lower().compile()
+        peer = compile_peer(build, target)
         compilation = time.perf_counter() - began
         times = []
         for seed in SEEDS:
-            seconds, right = time_peer(warm_up, draw, constrain, moments, seed, best[0])
+            seconds, right = time_peer(*peer, moments, seed, best[0])
             times.append(seconds if right else math.inf)
             log(f"  {name}, seed {seed}: {seconds:.3g} s" + ("" if right else ", wrong"))
             beaten = sum(t > best[0] or t == math.inf for t in times) > len(SEEDS) // 2

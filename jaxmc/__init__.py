@@ -2,12 +2,20 @@
 
 from jaxmc import conjugate, dist
 from jaxmc.chains.drivers import run, warmup
+from jaxmc.chains.invariance import check_kernel
 from jaxmc.chains.sample import sample
 from jaxmc.draws.draws import Draws
 from jaxmc.failure import InferenceError, InferenceWarning
 from jaxmc.integrate.direct import direct
 from jaxmc.kernels.base import State
-from jaxmc.kernels.hmc import hmc
+from jaxmc.kernels.compose import cycle, mixture, repeat
+from jaxmc.kernels.directed import random_walk, slice_sampler
+from jaxmc.kernels.gibbs import gibbs
+from jaxmc.kernels.hmc import hmc, mala
+from jaxmc.kernels.metropolis import independence, metropolis
+from jaxmc.kernels.nuts import nuts
+from jaxmc.kernels.user import move
+from jaxmc.model.discrete import discrete
 from jaxmc.model.supports import (
     correlation,
     covariance,
@@ -25,18 +33,31 @@ __all__ = [
     "InferenceWarning",
     "State",
     "Target",
+    "check_kernel",
     "conjugate",
     "correlation",
     "covariance",
+    "cycle",
     "direct",
+    "discrete",
     "dist",
+    "gibbs",
     "hmc",
+    "independence",
     "interval",
+    "mala",
+    "metropolis",
+    "mixture",
+    "move",
+    "nuts",
     "ordered",
     "positive",
+    "random_walk",
     "real",
+    "repeat",
     "run",
     "sample",
     "simplex",
+    "slice_sampler",
     "warmup",
 ]

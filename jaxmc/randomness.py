@@ -68,6 +68,11 @@ def uniform_pair(
     return u, v
 
 
+def key_shape() -> jax.ShapeDtypeStruct:
+    """Stands in for a `standard_key` while a user's function is traced."""
+    return jax.eval_shape(standard_key, jax.ShapeDtypeStruct((2,), jnp.uint32))
+
+
 def standard_key(words: jax.Array) -> Key:
     """A key that every function of `jax.random` accepts."""
     return jax.random.wrap_key_data(words, impl="threefry2x32")

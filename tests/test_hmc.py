@@ -44,7 +44,13 @@ def test_the_integrator_is_reversible_keeps_volume_and_has_second_order(two_stag
         @jax.jit
         def flow(phase, steps):
             point, momentum = leapfrog(
-                target, metric, target.evaluate(phase[:3]), phase[3:], 1 / steps, steps, two_stage
+                target.evaluate,
+                metric,
+                target.evaluate(phase[:3]),
+                phase[3:],
+                1 / steps,
+                steps,
+                two_stage,
             )
             return jnp.concatenate([point.free, -momentum])
 

@@ -88,7 +88,7 @@ def test_tuning_is_frozen_however_short_the_warm_up(num_warmup):
     kernel = mc.hmc(gaussian([0, 0, 0], np.diag([1e-4, 1, 1e4])))
     kernel, states = mc.warmup(KEY, kernel, start(kernel), num_warmup=num_warmup)
     assert not kernel.tuning.approaching
-    assert (states.step_factor == 1).all()
+    assert (states.own.step_factor == 1).all()
 
 
 def count(key, state):

@@ -33,6 +33,12 @@ class Given(NamedTuple):
 
     step_size: bool
     num_steps: int | None
+    max_depth: int = 0  # Above zero, each trajectory finds its own length.
+    is_part: bool = False  # Whether other kernels move the chains between its steps.
+
+    @property
+    def is_complete(self) -> bool:
+        return self.step_size and bool(self.num_steps or self.max_depth)
 
     def allows_two_stage(self, size: int) -> bool:
         return not self.step_size and not self.num_steps and size >= _TWO_STAGE_FROM
@@ -76,7 +82,7 @@ def learn(
     given: Given,
 ) -> tuple[Tuning, Memory, jax.Array]:
     """The next tuning and memory, and whether they have settled."""
-    evidence = _evidence(moves)
+    evidence = _evidence(moves, given.is_part)
     size, count = evidence.moves.shape
     weight = 2 / (memory.rounds + 2)  # Later rounds count for more.
     metric, largest_step = tuning.metric, tuning.step_size
@@ -144,8 +150,8 @@ def _shared(
     metric: Metric, largest_step: jax.Array, spread: Spread, given: Given, size: int
 ) -> Tuning:
     length = trajectory.trajectory_length(spread)
-    if given.num_steps:
-        step_size, num_steps = jnp.minimum(largest_step, length), jnp.array(given.num_steps)
+    if given.num_steps or given.max_depth:
+        step_size, num_steps = jnp.minimum(largest_step, length), jnp.array(given.num_steps or 0)
         kept = jnp.zeros_like(length)
     else:
         # A trajectory a little short is better than paying for one more step.
@@ -172,10 +178,12 @@ def _follow(old: jax.Array, seen: jax.Array, weight: jax.Array) -> tuple[jax.Arr
     return jnp.clip(old * jnp.exp(gain * jnp.clip(error, -2, 1)), 1e-20, 1e20), error
 
 
-def _evidence(moves: Move) -> Evidence:
+def _evidence(moves: Move, is_part: bool) -> Evidence:
     size, steps, chains = moves.change.shape
     stride = -(-steps * chains // _MOST_MOVES)
     change, gradient_change = moves.change[..., ::stride], moves.gradient_change[..., ::stride]
-    span = min(steps, _TRAVEL_STEPS)
-    travels = change[:, steps % span :].reshape(size, steps // span, span, -1).sum(2)
+    # Over several sweeps a block travels as far as its marginal allows. A single move shows its
+    # conditional, a little too narrow.
+    span, stretch = (1, 1.1) if is_part else (min(steps, _TRAVEL_STEPS), 1)
+    travels = stretch * change[:, steps % span :].reshape(size, steps // span, span, -1).sum(2)
     return Evidence(*(x.reshape(size, -1) for x in (change, gradient_change, travels)))

@@ -7,11 +7,6 @@ import jax.numpy as jnp
 
 from jaxmc.adaptation.metrics import matmul
 
-# This root-mean-square energy error is an acceptance rate near 85% on a Gaussian. Unlike that
-# rate it also notices a few gross errors, the mark of a neck that the steps are too long for.
-_RMS_ERROR = 0.45
-# Where a gradient costs less than making and checking a draw, accuracy is nearly free.
-_RMS_ERROR_IF_CHEAP = 0.15
 _GROSS_ERROR = 10.0
 # Gross errors at a wall do not fall with the step size, so stop once the others are this small.
 _SMALLEST_TYPICAL_ERROR = 0.02
@@ -29,12 +24,16 @@ class Spread(NamedTuple):
     widest: jax.Array
 
 
-def step_size_ratio(energy_errors: jax.Array, rounding: jax.Array, cheap: bool) -> jax.Array:
-    """By how much to multiply the step size. Errors up to `rounding` are not its fault."""
+def step_size_ratio(energy_errors: jax.Array, rounding: jax.Array, tolerated: float) -> jax.Array:
+    """By how much to multiply the step size. Errors up to `rounding` are not its fault.
+
+    Unlike the acceptance rate, the `tolerated` root-mean-square error also notices a few gross
+    errors, the mark of a neck that the steps are too long for.
+    """
     finite = jnp.isfinite(energy_errors)
     errors = jnp.fmin(jnp.maximum(abs(energy_errors) - rounding, 1e-4), _GROSS_ERROR)
     typical = jnp.exp(jnp.log(errors).mean(where=finite))
-    room = (_RMS_ERROR_IF_CHEAP if cheap else _RMS_ERROR) / jnp.sqrt((errors**2).mean())
+    room = tolerated / jnp.sqrt((errors**2).mean())
     return jnp.fmax(room, _SMALLEST_TYPICAL_ERROR / typical) ** (1 / 3)
 
 

@@ -50,12 +50,12 @@ def _spacing(chains: int) -> int:
     return 4 if chains < 16 else 16
 
 
-def start(free: jax.Array, round_length: int) -> tuple[Climb, Drift]:
-    """Before the first round, from `(coordinate, chain)` starts."""
+def start(free: jax.Array, round_length: int, surveyed: bool) -> tuple[Climb, Drift]:
+    """Before the first round, from `(coordinate, chain)` starts. A survey sees one height."""
     size, chains = free.shape
     shape = (math.ceil(round_length / _spacing(chains)), chains)
     zero, no = jnp.zeros((), jnp.int32), jnp.array(False)
-    unknown = jnp.full(shape, jnp.nan, free.dtype)
+    unknown = jnp.full((1, chains) if surveyed else shape, jnp.nan, free.dtype)
     climb = Climb(unknown, unknown[0], jnp.zeros(chains, jnp.int32), no)
     return climb, Drift(jnp.zeros((size, *shape), free.dtype), zero, zero, no)
 

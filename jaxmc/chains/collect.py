@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxmc.chains.progress import Progress
 from jaxmc.chains.runner import Runner
-from jaxmc.chains.stepping import Chains, draws_first, visible
+from jaxmc.chains.stepping import Chains
 from jaxmc.diagnostics.health import GOOD_RHAT
-from jaxmc.draws.draws import Draws
+from jaxmc.draws.draws import Draws, draws_first
 from jaxmc.draws.problems import Checkup, Report
-from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.base import Kernel, visible
 from jaxmc.trees import PyTree
 
 _FIRST_DRAWS = 32

@@ -12,21 +12,16 @@ from jaxmc.chains import rounds
 from jaxmc.chains.collect import Collector
 from jaxmc.chains.progress import Progress
 from jaxmc.chains.runner import Runner
-from jaxmc.chains.starts import check_starts
-from jaxmc.chains.stepping import (
-    Chains,
-    advance,
-    chains_first,
-    chains_last,
-    draws_first,
-    new_chains,
-)
+from jaxmc.chains.starts import check_starts, one_chain, point_of
+from jaxmc.chains.stepping import Chains, advance, chains_first, chains_last, new_chains
 from jaxmc.compilation import is_staged, light_jit
-from jaxmc.draws.draws import Draws
+from jaxmc.draws.draws import Draws, draws_first
 from jaxmc.draws.problems import Report
 from jaxmc.failure import InferenceWarning, whole_number
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.user import adopt
+from jaxmc.model.discrete import Discrete
+from jaxmc.model.target import Point
 from jaxmc.randomness import as_key
 from jaxmc.trees import Key, is_traced, named_leaves
 
@@ -44,9 +39,9 @@ def warmup(
     `states` is `jax.vmap(kernel.init)(positions)`. Warm-up ends when the tuning has settled and
     the chains are stationary, or after exactly `num_warmup` steps.
     """
-    plan = rounds.make_plan(_count_chains(states), num_warmup)
-    adopted, chains = _enter(key, kernel, states)
-    state = _begin(adopted, chains, plan=plan)
+    plan = rounds.make_plan(adopt(kernel), _count_chains(states), num_warmup)
+    adopted, chains = enter(as_key(key), kernel, states)
+    state = begin(adopted, chains, plan=plan)
     if is_staged(state):
         state = rounds.finish_staged(state, plan)
     else:
@@ -60,7 +55,7 @@ def warmup(
                 InferenceWarning,
                 stacklevel=2,
             )
-    return state.kernel if adopted is kernel else kernel, _leave(state.chains.states)
+    return adopt(kernel).with_tuning(state.kernel), _leave(state.chains.states)
 
 
 def run(
@@ -69,7 +64,7 @@ def run(
     """Step every chain `num_steps` times, tuning nothing; return the last states and the draws."""
     num_steps = whole_number("num_steps", num_steps)
     _count_chains(states)
-    kernel, chains = _enter(key, kernel, states)
+    kernel, chains = enter(as_key(key), kernel, states)
     report = new_report(kernel)
     if is_staged((kernel, chains)):
         chains, draws = draw_staged(kernel, chains, report, num_steps)
@@ -93,8 +88,13 @@ def draw_staged(
 def new_report(kernel: Kernel, **fields: Any) -> Report:
     if kernel.target is None:
         return Report(**fields)
-    varies = np.concatenate([s.varies.ravel() for _, s in kernel.target.space.supports])
-    return Report(**fields, fixed=tuple(np.flatnonzero(~varies).tolist()))
+    supports = [support for _, support in kernel.target.space.supports]
+
+    def entries(masks: list[np.ndarray]) -> tuple[int, ...]:
+        return tuple(np.flatnonzero(np.concatenate([mask.ravel() for mask in masks])).tolist())
+
+    discrete = entries([np.full(s.shape, isinstance(s, Discrete)) for s in supports])
+    return Report(**fields, fixed=entries([~s.varies for s in supports]), discrete=discrete)
 
 
 def _count_chains(states: Any) -> int:
@@ -108,21 +108,35 @@ def _count_chains(states: Any) -> int:
     return counts.pop()
 
 
-def _enter(key: Key, kernel: Any, states: Any) -> tuple[Kernel, Chains]:
-    adopted, states = adopt(kernel, states)
-    chains = _refreshed(as_key(key), adopted, states)
-    if adopted.target is not None and not is_traced(chains):
-        points = jax.tree.map(lambda x: np.asarray(x).T, chains.states.point)
-        if not np.isfinite(points.log_density).all():
-            adopted.target.space.as_start(states.position, len(points.free))
-        check_starts(adopted.target, points, given=True)
+def enter(key: Key, kernel: Any, states: Any) -> tuple[Kernel, Chains]:
+    """The kernel frozen, and its chains from states of any kernel, with every cache fresh."""
+    adopted = adopt(kernel)
+    if adopted.target is None:
+        states = jax.vmap(adopted.enter)(states)
+        adopted = adopted.freeze(one_chain(states))
+        return adopted, _as_chains(key, states)
+    if not adopted.owns(states):
+        states = jax.vmap(adopted.enter)(states)
+    adopted = adopted.freeze(one_chain(states))
+    chains, points = _refreshed(key, adopted, states)
+    if not is_traced(chains):
+        space = adopted.target.space
+        if not (np.isfinite(points.log_density).all() and np.isfinite(points.free).all()):
+            space.as_start(states.position, len(points.free))
+        check_starts(adopted, points, given=True)
     return adopted, chains
 
 
 @light_jit()
-def _refreshed(key: Key, kernel: Kernel, states: Any) -> Chains:
-    return new_chains(key, chains_last(jax.vmap(kernel.refresh)(states)))
+def _as_chains(key: Key, states: Any) -> Chains:
+    return new_chains(key, chains_last(states))
 
 
-_begin = light_jit("plan")(rounds.begin)
+@light_jit()
+def _refreshed(key: Key, kernel: Kernel, states: Any) -> tuple[Chains, Point]:
+    states = jax.vmap(kernel.refresh)(states)
+    return new_chains(key, chains_last(states)), jax.vmap(partial(point_of, kernel))(states)
+
+
+begin = light_jit("plan")(rounds.begin)
 _leave = light_jit()(chains_first)

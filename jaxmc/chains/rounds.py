@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.chains import burn_in
+from jaxmc.chains import burn_in, survey
 from jaxmc.chains.burn_in import Climb, Drift
 from jaxmc.chains.progress import Progress
 from jaxmc.chains.runner import Runner
-from jaxmc.chains.stepping import Chains, Record, advance, visible
+from jaxmc.chains.stepping import Chains, Record, advance
+from jaxmc.chains.survey import Survey
 from jaxmc.compilation import light_jit
 from jaxmc.failure import whole_number
-from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.base import Kernel, visible
 from jaxmc.trees import PyTree, select
 
 _MOVES_PER_ROUND = 512
@@ -37,12 +38,14 @@ class Warmup(NamedTuple):
     memory: PyTree
     climb: Climb
     drift: Drift
+    survey: Survey | None
     rounds: jax.Array
     done: jax.Array
 
 
-def make_plan(num_chains: int, num_warmup: int | None) -> Plan:
+def make_plan(kernel: Kernel, num_chains: int, num_warmup: int | None) -> Plan:
     length = int(np.clip(_MOVES_PER_ROUND // num_chains, *_ROUND_LENGTHS))
+    length = max(length, kernel.shortest_round)
     if num_warmup is None:
         return Plan(length, max(_ROUND_BUDGET, _STEP_BUDGET // length), 0, True)
     num_warmup = whole_number("num_warmup", num_warmup, minimum=0)
@@ -55,9 +58,13 @@ def begin(kernel: Kernel, chains: Chains, plan: Plan) -> Warmup:
     if plan.rounds:
         kernel, states, memory, _ = kernel.start_tuning(chains.states, plan.round_length)
         chains = chains._replace(states=states)
-    free = jax.vmap(partial(_coordinates, kernel), -1, -1)(visible(chains.states)[0])
-    climb, drift = burn_in.start(free, plan.round_length)
-    return Warmup(kernel, chains, memory, climb, drift, jnp.int32(0), jnp.array(not plan.rounds))
+    position, surveyed = visible(chains.states)[0], survey.is_needed(kernel)
+    free = jax.vmap(partial(_coordinates, kernel), -1, -1)(position)
+    climb, drift = burn_in.start(free[_watched(kernel, position)], plan.round_length, surveyed)
+    seen = survey.first_survey(free) if surveyed else None
+    return Warmup(
+        kernel, chains, memory, climb, drift, seen, jnp.int32(0), jnp.array(not plan.rounds)
+    )
 
 
 def finish_on_host(state: Warmup, plan: Plan, runner: Runner, show: bool | None) -> Warmup:
@@ -67,7 +74,7 @@ def finish_on_host(state: Warmup, plan: Plan, runner: Runner, show: bool | None)
     with Progress("Warm-up", total, show) as progress:
         while not state.done:
             chains, record = runner.round(state.kernel, state.chains, plan.round_length)
-            state = close_round(state._replace(chains=chains), record, plan=plan)
+            state = close_round(_surveyed(state, chains), record, plan=plan)
             progress.update(plan.round_length)
     return state
 
@@ -80,7 +87,7 @@ def finish_staged(state: Warmup, plan: Plan) -> Warmup:
     def one_round(state: Warmup) -> Warmup:
         count = length + jnp.where(state.rounds == 0, plan.extra_steps, 0)
         chains, record = advance(state.kernel, state.chains, count, 1, length, length)
-        return close_round(state._replace(chains=chains), record, plan=plan)
+        return close_round(_surveyed(state, chains), record, plan=plan)
 
     if not plan.rounds:
         chains, _ = advance(state.kernel, state.chains, plan.extra_steps, 1, length, length)
@@ -101,9 +108,12 @@ def close_round(state: Warmup, record: Record, *, plan: Plan) -> Warmup:
     states, arrived = state.chains.states, jnp.array(True)
     give_up = rounds >= plan.rounds
 
-    log_volume = kernel.log_volume(record.signals)
-    if log_volume is not None:
-        log_density = burn_in.observations(record.stats["log_density"])
+    if kernel.target is not None:
+        if state.survey is None:
+            log_density = burn_in.observations(record.stats["log_density"])
+            log_volume = kernel.log_volume(record.signals)
+        else:
+            log_density, log_volume = state.survey.log_density[None], state.survey.log_widths.sum(0)
         climb, lost, fit = burn_in.watch_climb(climb, log_density, log_volume, len(free))
         # However the climb is going, the last third goes to the kernel as it will be frozen.
         closing = 3 * rounds >= 2 * plan.rounds
@@ -111,13 +121,30 @@ def close_round(state: Warmup, record: Record, *, plan: Plan) -> Warmup:
         give_up |= ~jnp.isfinite(log_density).any()
 
     kernel, states, memory, settled = kernel.tune(states, state.memory, record.signals, arrived)
-    if log_volume is not None:
-        states = _restart(states, lost, fit)
+    seen = state.survey
+    if kernel.target is not None:
+        # What a kernel holds fixed, each chain must keep as it was given.
+        lost &= not kernel.never_updated(record.position)
+        states, seen = _restart((states, seen), lost, fit)
         settled &= ~lost.any() & (climb.strikes.mean() < 0.01)
-    drift = burn_in.watch_drift(state.drift, free, arrived)
+    drift = burn_in.watch_drift(state.drift, free[_watched(kernel, record.position)], arrived)
     done = give_up | (drift.stationary & settled & plan.stops_early)
     chains = state.chains._replace(states=select(done, kernel.stop_tuning(states), states))
-    return Warmup(kernel, chains, memory, climb, drift, rounds, done)
+    return Warmup(kernel, chains, memory, climb, drift, seen, rounds, done)
+
+
+def _surveyed(state: Warmup, chains: Chains) -> Warmup:
+    seen = state.survey
+    if seen is not None:
+        seen = survey.survey(state.kernel, visible(chains.states)[0], chains.keys, seen)
+    return state._replace(chains=chains, survey=seen)
+
+
+def _watched(kernel: Kernel, position: PyTree) -> Any:
+    """The coordinates that the kernel updates; the others would never forget their start."""
+    if kernel.target is None or not kernel.never_updated(position):
+        return slice(None)
+    return kernel.target.space.coordinates(lambda name, _: name in (kernel.updates or ()))
 
 
 def _restart(states: Any, lost: jax.Array, fit: jax.Array) -> Any:

@@ -2,28 +2,28 @@
 
 import math
 import numbers
+from functools import partial
 from typing import Any
 
 import jax
 
 from jaxmc.chains import rounds
 from jaxmc.chains.collect import Collector, default_budget
-from jaxmc.chains.drivers import draw_staged, new_report
+from jaxmc.chains.drivers import begin, draw_staged, enter, new_report
 from jaxmc.chains.progress import Progress
 from jaxmc.chains.rounds import Plan, Warmup
 from jaxmc.chains.runner import Runner
-from jaxmc.chains.starts import check_starts, find_starts, given_starts, user_states
-from jaxmc.chains.stepping import chains_last, new_chains
+from jaxmc.chains.starts import check_starts, evaluate_start, find_starts, given_starts, user_states
+from jaxmc.chains.stepping import new_chains
 from jaxmc.compilation import is_staged, light_jit
 from jaxmc.diagnostics.mixing import FEWEST_DRAWS
 from jaxmc.draws.draws import Draws
 from jaxmc.failure import warn_of, whole_number
-from jaxmc.kernels.base import Kernel
-from jaxmc.kernels.hmc import hmc
-from jaxmc.kernels.user import adopt
+from jaxmc.kernels.base import Kernel, visible
+from jaxmc.kernels.default import default_kernel
 from jaxmc.model.target import Point, Target
 from jaxmc.randomness import as_key, split_words
-from jaxmc.trees import Key, PyTree, is_traced
+from jaxmc.trees import Key, PyTree, is_traced, list_names
 
 DEFAULT_ESS = 10_000
 
@@ -44,7 +44,8 @@ def sample(
 
     Args:
         key: From `jax.random.key` or `jax.random.PRNGKey`.
-        target_or_kernel: A `Target`, which is sampled by `hmc`, or any kernel.
+        target_or_kernel: A `Target`, which is sampled by `hmc` and, where it is discrete, by
+            `gibbs`; or any kernel.
         num_chains: By default 64 to 256 on a CPU, and up to 4,096 on an accelerator.
         num_warmup: Steps of warm-up. By default it ends once tuned and stationary.
         num_draws: Draws per chain. With it the call works under `jit` and `vmap`.
@@ -122,35 +123,43 @@ def _start(
     key: Key, kernel: Any, init: PyTree, num_chains: int | None, num_warmup: int | None
 ) -> tuple[Warmup, Plan]:
     if isinstance(kernel, Target):
-        kernel = hmc(kernel)
+        kernel = default_kernel(kernel)
     if not isinstance(kernel, Kernel) or kernel.target is None:
-        kernel, states = adopt(kernel, user_states(kernel, init, num_chains))
-        plan = rounds.make_plan(len(jax.tree.leaves(states)[0]), num_warmup)
-        return _begin_from_states(key, kernel, states, plan=plan), plan
+        kernel, chains = enter(key, kernel, user_states(kernel, init, num_chains))
+        _require_all_updated(kernel, visible(chains.states)[0])
+        plan = rounds.make_plan(kernel, chains.keys.shape[-1], num_warmup)
+        return begin(kernel, chains, plan=plan), plan
 
     positions, num_chains = given_starts(kernel.target, init, num_chains)
-    plan = rounds.make_plan(num_chains, num_warmup)
+    plan = rounds.make_plan(kernel, num_chains, num_warmup)
+    shapes = kernel.target.space.shapes
+    if kernel.updates is None:  # It holds users' functions.
+        kernel = kernel.freeze(jax.eval_shape(lambda position: kernel.init(position), shapes))
+    _require_all_updated(kernel, shapes)
     state, points = _begin_on_target(key, kernel, positions, num_chains=num_chains, plan=plan)
     if not is_traced(points):
-        check_starts(kernel.target, points, given=init is not None)
+        check_starts(kernel, points, given=init is not None)
     return state, plan
 
 
-@light_jit("plan")
-def _begin_from_states(key: Key, kernel: Kernel, states: Any, *, plan: Plan) -> Warmup:
-    return rounds.begin(kernel, new_chains(key, chains_last(states)), plan)
+def _require_all_updated(kernel: Kernel, position: PyTree) -> None:
+    if names := list_names(kernel.never_updated(position)):
+        raise ValueError(
+            f"The kernel never updates {names}, whose draws would be the starts. Add a kernel "
+            "with on= for each, in an mc.cycle."
+        )
 
 
 @light_jit("num_chains", "plan")
 def _begin_on_target(
     key: Key, kernel: Kernel, positions: PyTree, *, num_chains: int, plan: Plan
 ) -> tuple[Warmup, Point]:
-    target = kernel.target
-    assert target is not None
+    assert kernel.target is not None
     start_key, key = split_words(key, 2)
     if positions is None:
-        points = find_starts(start_key, target, num_chains)
+        points = find_starts(start_key, kernel, num_chains)
     else:
-        points = jax.vmap(target.evaluate)(jax.vmap(target.space.unconstrain)(positions))
+        free = jax.vmap(kernel.target.space.unconstrain)(positions)
+        points = jax.vmap(partial(evaluate_start, kernel))(free)
     states = jax.vmap(kernel.init_at, out_axes=-1)(points)
     return rounds.begin(kernel, new_chains(key, states), plan), points

@@ -1,5 +1,6 @@
 """Where chains begin, and errors that say why they cannot."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,8 @@ import numpy as np
 
 from jaxmc.chains.runner import default_num_chains
 from jaxmc.failure import InferenceError
-from jaxmc.kernels.base import State
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.user import adopt
 from jaxmc.model.data import is_list_of_numbers
 from jaxmc.model.target import Point, Target
 from jaxmc.randomness import fast_key
@@ -17,12 +19,34 @@ from jaxmc.trees import Key, PyTree, entry_name, list_names, named_leaves, selec
 TRIES = 100
 
 
-def find_starts(key: Key, target: Target, num_chains: int) -> Point:
+def evaluate_start(kernel: Kernel, free: jax.Array) -> Point:
+    """With the gradient only if the kernel needs one."""
+    assert kernel.target is not None
+    if kernel.differentiates:
+        return kernel.target.evaluate(free)
+    return Point(free, kernel.target.unconstrained_log_density(free), jnp.zeros_like(free))
+
+
+def point_of(kernel: Kernel, state: Any) -> Point:
+    """Of the whole target, at a state that has just been refreshed."""
+    assert kernel.target is not None
+    if kernel.sees_volume:
+        return state.point
+    return evaluate_start(kernel, kernel.target.space.unconstrain(state.position))
+
+
+def one_chain(states: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), states)
+
+
+def find_starts(key: Key, kernel: Kernel, num_chains: int) -> Point:
     """Points with a finite density, from uniform(-2, 2) in unconstrained space.
 
     Chains that fail try again, later in boxes from 100 times narrower to 10,000 times wider.
     Any that are still without a start share those of the others.
     """
+    target = kernel.target
+    assert target is not None
     dtype = target.space.dtype
 
     def retry(carry: tuple[jax.Array, Point]) -> tuple[jax.Array, Point]:
@@ -30,7 +54,7 @@ def find_starts(key: Key, target: Target, num_chains: int) -> Point:
         shape = (num_chains, target.space.size + 1)
         uniform = jax.random.uniform(jax.random.fold_in(fast_key(key), attempt), shape, dtype, -1)
         width = jnp.where(attempt < TRIES // 5, 2, 20 * 1000 ** uniform[:, :1])
-        fresh = jax.vmap(target.evaluate)(width * uniform[:, 1:])
+        fresh = jax.vmap(partial(evaluate_start, kernel))(width * uniform[:, 1:])
         return attempt + 1, jax.vmap(select)(jnp.isfinite(points.log_density), points, fresh)
 
     def unfinished(carry: tuple[jax.Array, Point]) -> jax.Array:
@@ -71,10 +95,12 @@ def user_states(kernel: Any, init: PyTree, num_chains: int | None) -> Any:
     count = num_chains or default_num_chains(None)
     if leading != {(count,)}:
         init = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), init)
-    return jax.vmap(getattr(kernel, "init", State))(init)
+    return jax.vmap(adopt(kernel).init)(init)
 
 
-def check_starts(target: Target, points: Point, given: bool) -> None:
+def check_starts(kernel: Kernel, points: Point, given: bool) -> None:
+    target = kernel.target
+    assert target is not None
     free, log_density, gradient = jax.tree.map(np.asarray, points)
     names = np.array(target.space.coordinate_names())
 
@@ -95,7 +121,8 @@ def check_starts(target: Target, points: Point, given: bool) -> None:
             f"{cause}. Check that each support matches the density (a scale needs mc.positive()) "
             "and that the data are finite and possible under the model, or pass init=."
         )
-    if broken := listed(~np.isfinite(gradient).any(0)):
+    needed = target.space.coordinates(lambda name, _: name in kernel.differentiates)
+    if broken := listed(needed & ~np.isfinite(gradient).any(0)):
         raise (ValueError if given else InferenceError)(
             f"The gradient of the log-density in {broken} is not finite at any start. Look for "
             "sqrt or a norm at zero, or a jnp.where whose unused branch is NaN or infinite."

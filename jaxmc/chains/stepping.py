@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.base import Kernel, visible
 from jaxmc.randomness import split_words, standard_key
 from jaxmc.trees import Key, PyTree
 
@@ -40,19 +40,9 @@ def chains_first(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), tree)
 
 
-def draws_first(tree: PyTree) -> PyTree:
-    """From a record's `(*shape, draw, chain)` to the user's `(chain, draw, *shape)`."""
-    return jax.tree.map(lambda x: x.transpose(-1, -2, *range(x.ndim - 2)), tree)
-
-
 def step_all(kernel: Kernel, chains: Chains) -> Chains:
     words = jax.vmap(lambda key: split_words(key, 2), in_axes=-1, out_axes=-1)(chains.keys)
     return Chains(words[0], kernel.step_chains(standard_key(words[1].T), chains.states))
-
-
-def visible(states: Any) -> tuple[PyTree, PyTree]:
-    """The position and statistics of a state; one with no `position` is its own."""
-    return getattr(states, "position", states), dict(getattr(states, "stats", {}))
 
 
 def advance(

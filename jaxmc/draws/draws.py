@@ -187,3 +187,8 @@ class Draws:
             return jax.device_put(xp.moveaxis(result, [len(extra) + i for i in batch], batch))
 
         return jax.tree.map(of_leaf, self.values)
+
+
+def draws_first(tree: PyTree) -> PyTree:
+    """From a record's `(*shape, draw, chain)` to the user's `(chain, draw, *shape)`."""
+    return jax.tree.map(lambda x: x.transpose(-1, -2, *range(x.ndim - 2)), tree)

@@ -9,7 +9,7 @@ from jaxmc.diagnostics.columns import Array
 from jaxmc.diagnostics.health import Health, examine, frozen_chains
 from jaxmc.diagnostics.mixing import FEWEST_DRAWS
 from jaxmc.draws.entries import Entries
-from jaxmc.trees import PyTree, list_names, pytree, static
+from jaxmc.trees import PyTree, list_names, named_leaves, pytree, static
 
 FEWEST_EFFECTIVE_DRAWS = 100
 # Among a million steps a few diverge on almost any curved posterior, without biasing it.
@@ -30,6 +30,7 @@ class Report:
     wanted_ess: Array = 0
     max_steps: Array = 0
     fixed: tuple[int, ...] = static(default=())  # Entries constant by their support.
+    discrete: tuple[int, ...] = static(default=())
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -55,6 +56,9 @@ class Checkup(Entries):
     def __init__(self, values: PyTree, stats: PyTree, report: Report) -> None:
         super().__init__(values, report.fixed)
         self.report, self.stats = report, stats
+        if report.discrete:  # The data may leave no doubt about a discrete entry.
+            rows, which = [row for leaf in self.columns for row in leaf], list(report.discrete)
+            self.varies[which] = [rows[i].min() < rows[i].max() for i in which]
         _, self.draws, self.chains = self.columns[0].shape
         self.steps = self.draws * int(report.thin)
 
@@ -68,11 +72,11 @@ class Checkup(Entries):
 
     @property
     def smallest_ess(self) -> float:
-        return float(self.health.ess[self.varies].min())
+        return float(self.health.ess[self.varies].min(initial=np.inf))
 
     @property
     def largest_rhat(self) -> float:
-        return float(self.health.rhat[self.varies].max())
+        return float(self.health.rhat[self.varies].max(initial=1))
 
     def slowest(self, count: int) -> np.ndarray:
         """The indices of the entries with the smallest ESS."""
@@ -84,7 +88,7 @@ class Checkup(Entries):
         return float(examine([columns[i] for i in indices]).ess.min())
 
     def problems(self) -> list[str]:
-        if not np.isfinite(self.stats.get("log_density", 0)).all():
+        if not all(np.isfinite(x).all() for x in self._log_densities):
             return [
                 "Some chains have no finite log-density, so they could not start. Look for NaN "
                 "in the data, a start outside the support, or a support that does not match."
@@ -144,7 +148,12 @@ class Checkup(Entries):
         yield from self.rounded(np.where(np.isnan(health.ess), 0, health.resolution))
 
     def _frozen(self) -> Iterator[str]:
-        if self.steps >= _FROZEN_AFTER and len(frozen := frozen_chains(self.columns)):
+        continuous = len(self.report.discrete) < len(self.varies)
+        if (
+            continuous
+            and self.steps >= _FROZEN_AFTER
+            and len(frozen := frozen_chains(self.columns))
+        ):
             yield (
                 f"{len(frozen):,} of {self.chains:,} chains never moved "
                 f"({list_names([str(i) for i in frozen])}): the steps are too long for where "
@@ -177,9 +186,14 @@ class Checkup(Entries):
         side = "small" if below[worst] < 0.5 else "large"
         return f", mostly where {self.names[worst]} is {side}"
 
+    @cached_property
+    def _log_densities(self) -> list[np.ndarray]:
+        """Of the kernel, or of each of its parts."""
+        return [x for name, x in named_leaves(self.stats) if name.split(".")[-1] == "log_density"]
+
     def _rounded_density(self) -> Iterator[str]:
-        if "log_density" in self.stats:
-            size = abs(self.stats["log_density"][:, -1]).min()
+        if self._log_densities:
+            size = max(abs(x[:, -1]).min() for x in self._log_densities)
             if np.spacing(size) > _COARSEST_LOG_DENSITY:
                 yield (
                     f"The log-density is about {size:.1e} in size, where {size.dtype} rounds it to "

@@ -9,6 +9,7 @@ from jaxmc.conjugate import Update
 from jaxmc.dist.arguments import known
 from jaxmc.dist.base import Distribution
 from jaxmc.dist.counts import Counts
+from jaxmc.dist.proposal import can_sample
 from jaxmc.dist.variates import NO_COUNT
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.independent import Independent
@@ -30,8 +31,8 @@ def direct(key: Key, distribution: PyTree, num_draws: int) -> Draws:
     key, shape = as_key(key), (1, whole_number("num_draws", num_draws))
     if isinstance(distribution, Update):
         raise TypeError("distribution is a conjugate update: pass its .posterior or .predictive.")
-    parts, structure = jax.tree.flatten(distribution, _can_sample)
-    if not parts or not all(map(_can_sample, parts)):
+    parts, structure = jax.tree.flatten(distribution, can_sample)
+    if not parts or not all(map(can_sample, parts)):
         raise TypeError(
             "distribution needs a sample(key, shape) method, or must be a pytree of such objects; "
             f"got a {type(distribution).__name__}."
@@ -48,10 +49,6 @@ def direct(key: Key, distribution: PyTree, num_draws: int) -> Draws:
     if not is_traced(draws):
         warn_of(draws.problems)
     return draws
-
-
-def _can_sample(node: Any) -> bool:
-    return callable(getattr(node, "sample", None))
 
 
 def _report(part: Any, sample: PyTree) -> Independent:

@@ -17,7 +17,7 @@ def accept_or_stay(
 
     A ratio that is not finite, +inf included, comes from a failed evaluation and is refused.
     """
-    log_ratio = _refuse_derivatives(log_ratio)
+    log_ratio = refuse_derivatives(log_ratio)
     probability = jnp.where(jnp.isfinite(log_ratio), jnp.exp(jnp.minimum(log_ratio, 0)), 0)
     # A float32 draw is exactly 0 once in 2²³ times, which must not let every proposal through.
     accepted = 1 - uniform <= probability
@@ -25,11 +25,11 @@ def accept_or_stay(
 
 
 @jax.custom_jvp
-def _refuse_derivatives(log_ratio: jax.Array) -> jax.Array:
+def refuse_derivatives(log_ratio: jax.Array) -> jax.Array:
     return log_ratio
 
 
-@_refuse_derivatives.defjvp
+@refuse_derivatives.defjvp
 def _(primals: Any, tangents: Any) -> Any:
     raise NotImplementedError(
         "jaxmc does not differentiate through sampling: autodiff would miss the accept/reject "

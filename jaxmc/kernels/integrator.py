@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.adaptation.metrics import Metric
-from jaxmc.model.target import Point, Target
+from jaxmc.model.target import Point
+
+Evaluate = Callable[[jax.Array], Point]
 
 # The outer kicks' share of a two-stage step (Blanes, Casas and Sanz-Serna 2014). 1/4 is leapfrog.
 _TWO_STAGE_KICK = 0.2118
 
 
 def leapfrog(
-    target: Target,
+    evaluate: Evaluate,
     metric: Metric,
     point: Point,
     momentum: jax.Array,
@@ -30,7 +32,7 @@ def leapfrog(
     edge = 2 * _TWO_STAGE_KICK if two_stage else 0.5
 
     def drift_and_kick(free: jax.Array, momentum: jax.Array, share: Any) -> tuple[Point, jax.Array]:
-        point = evaluate(target, free + step_size * metric.velocity(momentum))
+        point = evaluate(free + step_size * metric.velocity(momentum))
         return point, momentum + share * step_size * metric.force(point.gradient)
 
     def inner_step(i: Any, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -39,13 +41,10 @@ def leapfrog(
         return point.free, momentum  # The density goes unused, so it is never computed.
 
     momentum = momentum + step_size * edge * metric.force(point.gradient)
-    free, momentum = jax.lax.fori_loop(1, num_steps, inner_step, (point.free, momentum))
-    return drift_and_kick(free, momentum, edge)
-
-
-def evaluate(target: Target, free: jax.Array) -> Point:
-    point: Point = each_chain(target.evaluate, free.ndim > 1)(free)
-    return with_finite_gradient(point)
+    carry = point.free, momentum
+    if not isinstance(num_steps, int) or num_steps > 1:
+        carry = jax.lax.fori_loop(1, num_steps, inner_step, carry)
+    return drift_and_kick(*carry, edge)
 
 
 def with_finite_gradient(point: Point) -> Point:
@@ -55,7 +54,3 @@ def with_finite_gradient(point: Point) -> Point:
     a gradient that autodiff gets as NaN slows a chain there but does not shut it out.
     """
     return point._replace(gradient=jnp.where(jnp.isfinite(point.gradient), point.gradient, 0))
-
-
-def each_chain(function: Callable[..., Any], many: bool) -> Callable[..., Any]:
-    return jax.vmap(function, in_axes=-1, out_axes=-1) if many else function

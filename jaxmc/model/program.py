@@ -7,6 +7,7 @@ that it closed over are leaves, like data.
 
 import math
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ class Operations:
             function if any(map(_hides_python, equations)) else None,
             [_as_bytes(array) for equation in equations for array in _embedded_arrays(equation)],
         )
+        self.checksum = zlib.crc32(b"".join([self._identity[0].encode(), *self._identity[3]]))
         shapes = (getattr(v.aval, "shape", ()) for e in equations for v in e.outvars)
         self.largest_array = max(map(math.prod, shapes), default=1)
 
@@ -55,13 +57,18 @@ class Program:
         return jax.tree.unflatten(jax.tree.structure(self.operations.result), outputs)
 
 
-def trace(function: Callable[..., Any], *arguments: PyTree) -> Program:
-    """Freeze `function` for arguments of these shapes, with its matmuls at full precision."""
+def trace(function: Callable[..., Any], *arguments: PyTree, source: Any = None) -> Program:
+    """Freeze `function` for arguments of these shapes, with its matmuls at full precision.
+
+    `source` is the user's function, if `function` only wraps it.
+    """
     with jax.default_matmul_precision("highest"):
         # The fresh lambda keeps JAX from answering with a trace that it cached earlier.
         closed, result = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*arguments)
     constants = [_snapshot(constant) for constant in closed.consts]
-    return Program(constants, Operations(function, closed.jaxpr, result))
+    return Program(
+        constants, Operations(function if source is None else source, closed.jaxpr, result)
+    )
 
 
 def _snapshot(constant: Any) -> jax.Array:

@@ -1,7 +1,7 @@
 """A pytree of supports, seen as one flat vector of unconstrained numbers."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -30,7 +30,9 @@ class Space:
     @property
     def shapes(self) -> PyTree:
         """The shape and dtype of each leaf of a position."""
-        return self._tree([jax.ShapeDtypeStruct(s.shape, self.dtype) for _, s in self.supports])
+        return self._tree(
+            [jax.ShapeDtypeStruct(s.shape, s.dtype(self.dtype)) for _, s in self.supports]
+        )
 
     def constrain(self, free: jax.Array) -> tuple[PyTree, ArrayLike]:
         """The position at `free`, and the log Jacobian determinant there."""
@@ -45,6 +47,14 @@ class Space:
             [s.unconstrain(value) for (_, s), value in zip(self.supports, values, strict=True)]
         )
 
+    def contains(self, position: PyTree) -> jax.Array:
+        pairs = zip(self.supports, jax.tree.leaves(position), strict=True)
+        return jnp.stack([s.contains(x) & jnp.isfinite(x).all() for (_, s), x in pairs]).all()
+
+    def coordinates(self, chosen: Callable[[str, Support], bool]) -> np.ndarray:
+        """Which unconstrained coordinates belong to the `chosen(name, support)` parameters."""
+        return np.concatenate([np.full(s.size, chosen(name, s)) for name, s in self.supports])
+
     def coordinate_names(self) -> list[str]:
         """For each unconstrained coordinate its entry, or its parameter if entries are coupled."""
         return [
@@ -55,7 +65,7 @@ class Space:
 
     def as_position(self, position: PyTree, num_chains: int | None = None) -> PyTree:
         """Cast a user's position and check its shapes. With `num_chains`, give it a chain axis."""
-        return self._tree([_with_shape(*item, num_chains) for item in self._pair(position)])
+        return self._tree([self._cast(*item, num_chains) for item in self._pair(position)])
 
     def as_start(self, position: PyTree, num_chains: int | None = None) -> PyTree:
         """`as_position`, for one that must also be inside the supports."""
@@ -89,10 +99,16 @@ class Space:
             ) from None
         for (name, support), value in zip(self.supports, values, strict=True):
             try:
-                array = (jnp if is_traced(value) else np).asarray(value, self.dtype)
+                array = (jnp if is_traced(value) else np).asarray(value)
+                # Until it has been checked, 2.5 must not become the integer 2.
+                exact = support.dtype(self.dtype).kind == array.dtype.kind == "i"
+                array = array if exact else array.astype(self.dtype)
             except (ValueError, TypeError):
                 raise TypeError(f"The start of {name} must be numbers, got {value!r}.") from None
             yield name, support, array
+
+    def _cast(self, name: str, support: Support, value: Any, num_chains: int | None) -> Any:
+        return _with_shape(name, support, value, num_chains).astype(support.dtype(self.dtype))
 
     def _tree(self, leaves: list[Any]) -> PyTree:
         return self._structure.unflatten(leaves)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmc.failure import as_shape, whole_number
-from jaxmc.trees import is_traced, pytree, static
+from jaxmc.trees import is_traced, namespace, pytree, static
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -32,6 +32,10 @@ class Support(abc.ABC):
         """False for entries that are the same everywhere in the set."""
         return np.full(self.shape, self.size > 0)
 
+    def dtype(self, real: np.dtype) -> np.dtype:
+        """Of its values, where real numbers have the type `real`."""
+        return real
+
     @abc.abstractmethod
     def constrain(self, free: jax.Array) -> tuple[jax.Array, ArrayLike]:
         """The value at the vector `free`, and the log Jacobian determinant there."""
@@ -41,7 +45,7 @@ class Support(abc.ABC):
         """The inverse of `constrain`."""
 
     @abc.abstractmethod
-    def contains(self, value: np.ndarray) -> bool:
+    def contains(self, value: Any) -> Any:
         """Whether a finite value, or each of a batch of them, is in the interior."""
 
     @abc.abstractmethod
@@ -59,7 +63,7 @@ class Real(Support):
     def unconstrain(self, value: jax.Array) -> jax.Array:
         return value.ravel()
 
-    def contains(self, value: np.ndarray) -> bool:
+    def contains(self, value: Any) -> Any:
         return True
 
     def describe(self) -> str:
@@ -81,8 +85,8 @@ class HalfLine(Support):
     def unconstrain(self, value: jax.Array) -> jax.Array:
         return jnp.log(self._distance(value)).ravel()
 
-    def contains(self, value: np.ndarray) -> bool:
-        return bool((self._distance(value) > 0).all())
+    def contains(self, value: Any) -> Any:
+        return (self._distance(value) > 0).all()
 
     def describe(self) -> str:
         side = "above" if self.direction > 0 else "below"
@@ -112,8 +116,8 @@ class Interval(Support):
     def unconstrain(self, value: jax.Array) -> jax.Array:
         return (jnp.log(value - self.low) - jnp.log(self.high - value)).ravel()
 
-    def contains(self, value: np.ndarray) -> bool:
-        return bool(((value > self.low) & (value < self.high)).all())
+    def contains(self, value: Any) -> Any:
+        return ((value > self.low) & (value < self.high)).all()
 
     def describe(self) -> str:
         return f"strictly between {self.low} and {self.high}"
@@ -140,8 +144,8 @@ class Simplex(Support):
         left = jax.lax.cumsum(value, reverse=True)[1:]
         return jnp.log(value[:-1]) - jnp.log(left) + self._centre(value.dtype)
 
-    def contains(self, value: np.ndarray) -> bool:
-        return bool((value > 0).all() and (abs(value.sum(-1) - 1) < _TOLERANCE).all())
+    def contains(self, value: Any) -> Any:
+        return (value > 0).all() & (abs(value.sum(-1) - 1) < _TOLERANCE).all()
 
     def describe(self) -> str:
         return "positive and sum to 1"
@@ -161,8 +165,8 @@ class Ordered(Support):
     def unconstrain(self, value: jax.Array) -> jax.Array:
         return jnp.concatenate([value[:1], jnp.log(jnp.diff(value))])
 
-    def contains(self, value: np.ndarray) -> bool:
-        return bool((np.diff(value) > 0).all())
+    def contains(self, value: Any) -> Any:
+        return (value[..., 1:] > value[..., :-1]).all()
 
     def describe(self) -> str:
         return "strictly increasing"
@@ -189,11 +193,9 @@ class Covariance(Support):
         rest = Correlation(self.shape).unconstrain(value / jnp.outer(sd, sd))
         return jnp.concatenate([jnp.log(sd), rest])
 
-    def contains(self, value: np.ndarray) -> bool:
-        variance = np.diagonal(value, axis1=-2, axis2=-1)
-        if (variance <= 0).any():
-            return False
-        sd = np.sqrt(variance)
+    def contains(self, value: Any) -> Any:
+        sd = abs(value.diagonal(0, -2, -1)) ** 0.5
+        sd += sd == 0
         return Correlation(self.shape).contains(value / sd[..., None] / sd[..., None, :])
 
     def describe(self) -> str:
@@ -231,11 +233,11 @@ class Correlation(Support):
         to_the_right = jax.lax.cumsum(factor**2, axis=1, reverse=True)[rows, columns + 1]
         return jnp.arcsinh(factor[rows, columns] / jnp.sqrt(to_the_right))
 
-    def contains(self, value: np.ndarray) -> bool:
-        return bool(
-            (abs(value - np.swapaxes(value, -1, -2)) < _TOLERANCE).all()
-            and (abs(np.diagonal(value, axis1=-2, axis2=-1) - 1) < _TOLERANCE).all()
-            and (np.linalg.eigvalsh(value) > 0).all()
+    def contains(self, value: Any) -> Any:
+        return (
+            (abs(value - value.mT) < _TOLERANCE).all()
+            & (abs(value.diagonal(0, -2, -1) - 1) < _TOLERANCE).all()
+            & (namespace(value).linalg.eigvalsh(value) > 0).all()
         )
 
     def describe(self) -> str:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.model.data import as_arrays
+from jaxmc.model.fingerprint import fingerprint
 from jaxmc.model.program import Program, trace
 from jaxmc.model.space import Space, space_of
 from jaxmc.trees import PyTree, named_leaves
@@ -18,9 +19,9 @@ UserFunction: TypeAlias = Callable[..., Any]
 class Point(NamedTuple):
     """A place in unconstrained space, with the log-density there (Jacobian included)."""
 
-    free: jax.Array
+    free: Any  # Each of these two is None for a kernel that has no use for it.
     log_density: jax.Array
-    gradient: jax.Array
+    gradient: Any
 
 
 @jax.tree_util.register_pytree_node_class
@@ -86,6 +87,22 @@ class Target:
         # Custom derivative rules are traced only here, so they need the precision set again.
         with jax.default_matmul_precision("highest"):
             return Point(free, *jax.value_and_grad(self.unconstrained_log_density)(free))
+
+    def has_gradient(self) -> bool:
+        """False if JAX cannot differentiate it, as with a callback or a `while_loop` inside."""
+        try:
+            jax.eval_shape(
+                self.evaluate, jax.ShapeDtypeStruct((self.space.size,), self.space.dtype)
+            )
+        except (ValueError, NotImplementedError, TypeError):
+            return False
+        return True
+
+    @jax.jit
+    def fingerprint(self) -> jax.Array:
+        """32 bits that change with the functions, the bounds or the data."""
+        code = [term.operations.checksum for term in self._terms.values()]
+        return fingerprint([np.array(code, np.uint32), self])
 
     def __repr__(self) -> str:
         listed = ", ".join(f"{name}: {s.shape}" for name, s in self.space.supports)

@@ -1,0 +1,62 @@
+"""The height and width of the target around each chain, for kernels that do not measure them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.chains.runner import block_size
+from jaxmc.compilation import on_cpu
+from jaxmc.kernels.base import Kernel
+from jaxmc.model.discrete import Discrete
+from jaxmc.randomness import fast_key
+from jaxmc.trees import PyTree
+
+_FIRST_LOG_WIDTH = -2.0
+_WIDEST_LOG_WIDTH = 25.0
+
+
+class Survey(NamedTuple):
+    log_density: jax.Array
+    log_widths: jax.Array  # `(coordinate, chain)`; NaN if the target has no gradient.
+
+
+def is_needed(kernel: Kernel) -> bool:
+    return kernel.target is not None and not kernel.sees_volume
+
+
+def first_survey(free: jax.Array) -> Survey:
+    return Survey(jnp.zeros_like(free[0]), jnp.full_like(free, _FIRST_LOG_WIDTH))
+
+
+@jax.jit
+def survey(kernel: Kernel, position: PyTree, keys: jax.Array, last: Survey) -> Survey:
+    """Step one width either way in every coordinate, and correct it by the change in gradient."""
+    target = kernel.target
+    assert target is not None
+    continuous = target.space.coordinates(lambda _, support: not isinstance(support, Discrete))
+    has_gradient = target.has_gradient()
+
+    def around(chain: tuple[PyTree, jax.Array, jax.Array]) -> Survey:
+        position, key, log_widths = chain
+        free = target.space.unconstrain(position)
+        if not has_gradient:
+            return Survey(target.unconstrained_log_density(free), jnp.full_like(free, jnp.nan))
+        signs = jax.random.rademacher(
+            jax.random.fold_in(fast_key(key), 0x5EED), free.shape, free.dtype
+        )
+        step = signs * jnp.exp(log_widths) * continuous
+        points = jax.vmap(target.evaluate)(jnp.stack([free, free + step]))
+        curvature = abs((points.gradient[1] - points.gradient[0]) * step)
+        # Where the step overshot into a steep wall, the curvature says only that it was too long.
+        change = jnp.clip(-jnp.log(jnp.nan_to_num(curvature, nan=np.inf)) / 3, -2, 1)
+        log_widths = jnp.clip(log_widths + change, -_WIDEST_LOG_WIDTH, _WIDEST_LOG_WIDTH)
+        return Survey(points.log_density[0], jnp.where(continuous, log_widths, 0))
+
+    chains = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), (position, keys, last.log_widths))
+    count, size = len(last.log_density), block_size(target)
+    # One size of block, so that the target is compiled once.
+    size = size if on_cpu() and count % size == 0 else count
+    found = jax.lax.map(around, chains, batch_size=size)
+    return Survey(found.log_density, found.log_widths.T)
