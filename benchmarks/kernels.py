@@ -1,4 +1,4 @@
-"""Steps a second of `random_walk`, `mala` and a Gibbs cycle, each beside the same sampler elsewhere.
+"""Steps a second of `random_walk`, `mala` and a Gibbs cycle, beside the same samplers elsewhere.
 
 python benchmarks/kernels.py path/to/posteriordb
 """
@@ -23,7 +23,7 @@ STEP_SIZES = {"eight_schools": 0.3, "ar5": 0.01, "rats": 0.03, "radon": 0.02}
 
 
 def steps_for(chains):
-    return 2000 if chains < 1000 else 50
+    return 2000 if chains < 1000 else 200
 
 
 def scanned(step, chains):
@@ -148,7 +148,8 @@ def main():
             cells = " | ".join(f"{rate:.2f} ({ours / rate:.1f}x)" for rate in peers)
             print(f"| {chains:,} | {ours:.2f} | {in_scan:.2f} | {cells} |", flush=True)
     print(
-        "\n| Kernel | Posterior | Chains | BlackJAX | `mc.run` | In a scan |\n|---|---|---|---|---|---|"
+        "\n| Kernel | Posterior | Chains | BlackJAX | `mc.run` | In a scan |"
+        "\n|---|---|---|---|---|---|"
     )
     for kernel in ("random_walk", "mala"):
         for name in [name for name in options.names if name != "gibbs"]:

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -27,11 +28,20 @@ _STEPS_PER_EFFECTIVE_DRAW = 1000
 _SMALLEST_BUDGET = 2000
 _HOPELESS_AFTER = 1000
 _SECONDS_PER_UPDATE = 0.3
+_ALIGNMENT = 64  # XLA shares a host buffer only if it starts at a multiple of this.
 
 
 def default_budget(ess: float, num_chains: int) -> int:
     """The most steps per chain that a run for `ess` effective draws may take."""
     return max(_SMALLEST_BUDGET, math.ceil(_STEPS_PER_EFFECTIVE_DRAW * ess / num_chains))
+
+
+def in_users_order(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A `(*shape, draw, chain)` view of memory that becomes a result with no copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype)
+    return np.moveaxis(aligned.reshape(shape[-1], shape[-2], *shape[:-2]), (0, 1), (-1, -2))
 
 
 class Collector:
@@ -45,13 +55,13 @@ class Collector:
         )
         self._pace = runner.capacity
 
-    def draw_up_to(self, length: int, progress: Progress) -> None:
+    def draw_up_to(self, length: int, progress: Progress, allocate: Any = np.empty) -> None:
         def grown(old: np.ndarray) -> np.ndarray:
             if old.shape[-2] >= length:
                 return old
             # Spare room saves a copy if the run is extended, and takes no memory until it is.
             room = 3 * length if self.report.wanted_ess else length
-            new = np.empty((*old.shape[:-2], room, old.shape[-1]), old.dtype)
+            new = allocate((*old.shape[:-2], room, old.shape[-1]), old.dtype)
             new[..., : self.length, :] = old[..., : self.length, :]
             return new
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxmc.chains import rounds
-from jaxmc.chains.collect import Collector
+from jaxmc.chains.collect import Collector, in_users_order
 from jaxmc.chains.progress import Progress
 from jaxmc.chains.runner import Runner
 from jaxmc.chains.starts import check_starts, one_chain, point_of
@@ -71,7 +71,7 @@ def run(
     else:
         collector = Collector(Runner(kernel, chains, 1), kernel, chains, report)
         with Progress("Sampling", None, progress) as bar:
-            collector.draw_up_to(num_steps, bar)
+            collector.draw_up_to(num_steps, bar, in_users_order)
         chains, draws = collector.chains, collector.result()
     return _leave(chains.states), draws
 

@@ -8,7 +8,6 @@ import numpy as np
 from jaxmc.chains.stepping import Chains, Record, advance
 from jaxmc.compilation import on_cpu
 from jaxmc.kernels.base import Kernel, visible
-from jaxmc.model.target import Target
 from jaxmc.parallel import core_count, thread_map
 from jaxmc.trees import PyTree, is_typed_key
 
@@ -25,11 +24,13 @@ _LONGEST_CHUNK = 64
 _advance = jax.jit(advance, static_argnames=("capacity", "round_length"))
 
 
-def default_num_chains(target: Target | None) -> int:
-    """Warm-up costs every chain the same, so: just enough to fill the device."""
+def default_num_chains(largest: int) -> int:
+    """Warm-up costs every chain the same, so: just enough to fill the device.
+
+    `largest` is the size of the largest array that one chain needs.
+    """
     if on_cpu():
-        return int(np.clip(2 * block_size(target), *_CPU_CHAINS))
-    largest = target.largest_array if target else 1
+        return int(np.clip(2 * block_size(largest), *_CPU_CHAINS))
     return _power_of_two(np.clip(_ACCELERATOR_NUMBERS / largest, *_ACCELERATOR_CHAINS))
 
 
@@ -41,7 +42,7 @@ class Runner:
         # Blocks are cut in NumPy, which cannot hold the keys that a user's state may.
         has_keys = any(map(is_typed_key, jax.tree.leaves(chains)))
         blocked = on_cpu() and kernel.target is not None and not has_keys
-        size = min(block_size(kernel.target), max(16, -(-count // core_count())))
+        size = min(block_size(kernel.largest_array), max(16, -(-count // core_count())))
         size = -(-count // -(-count // size)) if blocked else count
         # All blocks have one size; the last overlaps its neighbour, with identical results.
         self.blocks = [slice(min(i, count - size), i + size) for i in range(0, count, size)]
@@ -113,9 +114,8 @@ class Runner:
         return jax.tree.map(join, *parts)
 
 
-def block_size(target: Target | None) -> int:
+def block_size(largest: int) -> int:
     """Enough chains to spread the cost of each operation, and few enough to stay in cache."""
-    largest = target.largest_array if target else 1
     return _power_of_two(np.clip(_BLOCK_BALANCE / largest**0.5, *_BLOCK_RANGE))
 
 

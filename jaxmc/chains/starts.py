@@ -71,8 +71,10 @@ def find_starts(key: Key, kernel: Kernel, num_chains: int) -> Point:
 def given_starts(target: Target, init: PyTree, num_chains: int | None) -> tuple[PyTree, int]:
     """The checked positions of `init`, if any, with a leading chain axis; and the chain count."""
     if init is None:
-        return None, num_chains or default_num_chains(target)
-    num_chains = num_chains or target.space.count_chains(init) or default_num_chains(target)
+        return None, num_chains or default_num_chains(target.largest_array)
+    num_chains = (
+        num_chains or target.space.count_chains(init) or default_num_chains(target.largest_array)
+    )
     return target.space.as_start(init, num_chains), num_chains
 
 
@@ -92,7 +94,7 @@ def user_states(kernel: Any, init: PyTree, num_chains: int | None) -> Any:
             f"init may be one position or {leading.pop()[0]}: pass num_chains=. "
             "If that equals the leading axis, init holds one start per chain."
         )
-    count = num_chains or default_num_chains(None)
+    count = num_chains or default_num_chains(1)
     if leading != {(count,)}:
         init = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), init)
     return jax.vmap(adopt(kernel).init)(init)

@@ -55,7 +55,7 @@ def survey(kernel: Kernel, position: PyTree, keys: jax.Array, last: Survey) -> S
         return Survey(points.log_density[0], jnp.where(continuous, log_widths, 0))
 
     chains = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), (position, keys, last.log_widths))
-    count, size = len(last.log_density), block_size(target)
+    count, size = len(last.log_density), block_size(target.largest_array)
     # One size of block, so that the target is compiled once.
     size = size if on_cpu() and count % size == 0 else count
     found = jax.lax.map(around, chains, batch_size=size)

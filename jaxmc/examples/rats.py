@@ -37,12 +37,9 @@ def log_prior(p: Arrays, data: Arrays) -> jax.Array:
     )
 
 
-def curves(p: Arrays, data: Arrays) -> jax.Array:
-    return p["alpha"][:, None] + p["beta"][:, None] * (data["days"] - MIDDLE_DAY)
-
-
 def log_likelihood(p: Arrays, data: Arrays) -> jax.Array:
-    return norm.logpdf(data["weights"], curves(p, data), p["tau_y"] ** -0.5)
+    curves = p["alpha"][:, None] + p["beta"][:, None] * (data["days"] - MIDDLE_DAY)
+    return norm.logpdf(data["weights"], curves, p["tau_y"] ** -0.5)
 
 
 def target() -> mc.Target:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 import jaxmc as mc
 from jaxmc.examples import rats
@@ -21,18 +22,23 @@ def draw_coefficients(name: str, key: jax.Array, p: Arrays, data: Arrays) -> jax
     x = (data["days"] - rats.MIDDLE_DAY) ** (name == "beta")
     precision = p[f"tau_{name}"] + p["tau_y"] * (x @ x)
     mean = (p[f"tau_{name}"] * p[f"mu_{name}"] + p["tau_y"] * (data["weights"] @ x)) / precision
-    return mc.dist.Normal(mean, precision**-0.5).sample(key)
+    return mc.dist.Normal(mean, 1 / jnp.sqrt(precision)).sample(key)
 
 
 def draw_mean(name: str, key: jax.Array, p: Arrays, data: Arrays) -> jax.Array:
-    return mc.conjugate.normal_mean(VAGUE_MEAN, p[name], p[f"tau_{name}"] ** -0.5).posterior.sample(
-        key
-    )
+    return mc.conjugate.normal_mean(
+        VAGUE_MEAN, p[name], 1 / jnp.sqrt(p[f"tau_{name}"])
+    ).posterior.sample(key)
 
 
 def draw_precision(name: str, key: jax.Array, p: Arrays, data: Arrays) -> jax.Array:
-    errors = data["weights"] - rats.curves(p, data) if name == "y" else p[name] - p[f"mu_{name}"]
-    shape, rate = VAGUE_PRECISION + errors.size / 2, VAGUE_PRECISION + (errors**2).sum() / 2
+    if name == "y":
+        days = zip(data["weights"].T, data["days"] - rats.MIDDLE_DAY, strict=True)
+        errors = [y - p["alpha"] - p["beta"] * x for y, x in days]
+    else:
+        errors = [p[name] - p[f"mu_{name}"]]
+    shape = VAGUE_PRECISION + len(errors) * len(rats.WEIGHTS) / 2
+    rate = VAGUE_PRECISION + sum(error**2 for error in errors).sum() / 2
     return mc.dist.Gamma(shape, rate).sample(key)
 
 

@@ -119,6 +119,11 @@ class Kernel(abc.ABC):
         return frozenset()
 
     @property
+    def largest_array(self) -> int:
+        """How many numbers the largest array of one step holds, for one chain."""
+        return 1 if self.target is None else self.target.largest_array
+
+    @property
     def shortest_round(self) -> int:
         """Kernels that move by small steps need more of them to learn anything."""
         return 1

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxmc.kernels.base import BlockKernel, OwnState
 from jaxmc.model.target import Point
-from jaxmc.trees import Key, PyTree, pytree
+from jaxmc.trees import Key, PyTree, pytree, select
 
 
 @pytree
@@ -62,12 +62,14 @@ class Caching(BlockKernel):
         position = jax.tree.map(jnp.asarray, self.target.space.as_position(state.position))
         state, seal = state.replace(position=position), self.target.fingerprint() | 1
         holds = _all(jax.tree.map(jnp.array_equal, position, state.seen)) & (state.seal == seal)
+
+        def recompute(carry: tuple[jax.Array, Point]) -> tuple[jax.Array, Point]:
+            # Reading the carry keeps XLA from moving this work out of the loop.
+            now = state.replace(position=select(carry[0], state.seen, position), point=carry[1])
+            return jnp.array(True), self.refresh(now).point
+
         # Under `vmap` a `cond` would always run both ways; a loop runs only if some chain needs it.
-        _, point = jax.lax.while_loop(
-            lambda carry: ~carry[0],
-            lambda _: (jnp.array(True), self.refresh(state).point),
-            (holds, state.point),
-        )
+        _, point = jax.lax.while_loop(lambda carry: ~carry[0], recompute, (holds, state.point))
         state = self.step(key, state.replace(point=point))
         return state.replace(seen=state.position, seal=seal)
 

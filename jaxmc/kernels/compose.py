@@ -102,6 +102,10 @@ class Composite(Kernel):
         return frozenset().union(*(part.differentiates for part in self.kernels))
 
     @property
+    def largest_array(self) -> int:
+        return max(part.largest_array for part in self.kernels)
+
+    @property
     def shortest_round(self) -> int:
         return max(part.shortest_round for part in self.kernels)
 

@@ -16,7 +16,7 @@ from jaxmc.kernels.accept import accept_or_stay
 from jaxmc.kernels.base import Tuned, each_chain
 from jaxmc.kernels.caching import Caching, CachingState
 from jaxmc.kernels.metropolis import acceptance_stats
-from jaxmc.kernels.noise import normal_and_uniforms, uniform_stream
+from jaxmc.kernels.noise import normal, uniforms
 from jaxmc.model.block import Block, continuous_block
 from jaxmc.model.target import Point, Target
 from jaxmc.trees import Key, PyTree, pytree, select, static
@@ -112,7 +112,7 @@ class RandomWalk(Directed):
     def transition(
         self, key: Key, start: Point, position: PyTree
     ) -> tuple[Point, dict[str, jax.Array], Trial]:
-        noise, (uniform,) = normal_and_uniforms(key, start.free, 1)
+        noise, uniform = normal(key, len(start.free)), uniforms(key)[0]
         proposal = self.evaluate(start.free + self.metric.velocity(noise), position)
         log_ratio = proposal.log_density - start.log_density
         point, acceptance = accept_or_stay(uniform, log_ratio, proposal, start)
@@ -147,14 +147,15 @@ class Slice(Directed):
     def transition(
         self, key: Key, start: Point, position: PyTree
     ) -> tuple[Point, dict[str, jax.Array], Trial]:
-        noise, (for_level, for_place, for_steps) = normal_and_uniforms(key, start.free, 3)
+        noise = normal(key, len(start.free))
+        (for_level, for_place), for_steps = uniforms(key, 0, 1), uniforms(key, 1, 1)[0]
         noise *= jax.lax.rsqrt((noise**2).mean(0, keepdims=True))
-        direction, uniforms = self.metric.velocity(noise), uniform_stream(key)
+        direction = self.metric.velocity(noise)
 
         def turn(carry: tuple[jax.Array, Search]) -> tuple[jax.Array, Search]:
             count, s = carry
             down, up = s.steps_down > 0, (s.steps_down == 0) & (s.steps_up > 0)
-            shrinking, between = ~(down | up), s.low + uniforms(count, 0)[0] * (s.high - s.low)
+            shrinking, between = ~(down | up), s.low + uniforms(key, count)[0] * (s.high - s.low)
             t = jnp.where(down, s.low, jnp.where(up, s.high, between))
             log_density = self.evaluate(start.free + t[None] * direction, position).log_density
             # Sharing one uniform makes the Metropolis decision the test of being in the slice.

@@ -32,6 +32,10 @@ class Frozen(Kernel):
     def updates(self) -> frozenset[str]:
         return self.changed
 
+    @property
+    def largest_array(self) -> int:
+        return self.program.operations.largest_array
+
     def signals(self, state: Any) -> PyTree:
         return None if self.tunable is None else visible(state)
 

@@ -33,6 +33,10 @@ class Gibbs(BlockKernel):
     def refresh(self, state: OwnState) -> OwnState:
         return state.replace(position=self.target.space.as_position(state.position))
 
+    @property
+    def largest_array(self) -> int:
+        return self.draw.operations.largest_array
+
     def step(self, key: Key, state: OwnState) -> OwnState:
         value = self.draw(key, state.position, self.target.data)
         return state.replace(position=self.block.put(state.position, value))

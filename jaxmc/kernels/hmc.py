@@ -10,7 +10,7 @@ from jaxmc.failure import whole_number
 from jaxmc.kernels.accept import accept_or_stay
 from jaxmc.kernels.hamiltonian import Hamiltonian, Own, Transition, energy_error, is_divergent
 from jaxmc.kernels.integrator import Evaluate, leapfrog
-from jaxmc.kernels.noise import normal_and_uniforms
+from jaxmc.kernels.noise import normal, uniforms
 from jaxmc.model.block import continuous_block
 from jaxmc.model.target import Point, Target
 from jaxmc.trees import Key, pytree
@@ -25,7 +25,8 @@ class HMC(Hamiltonian):
     def transition(
         self, key: Key, evaluate: Evaluate, start: Point, own: Own, step_size: jax.Array
     ) -> Transition:
-        momentum, (for_step_size, for_decision) = normal_and_uniforms(key, start.free, 2)
+        momentum = normal(key, len(start.free))
+        for_step_size, for_decision = uniforms(key)
         if not self.given.num_steps:
             kept = jnp.where(own.has_momentum, self.tuning.persistence, 0)[None]
             momentum = kept * own.momentum + jnp.sqrt(1 - kept**2) * momentum

@@ -1,7 +1,5 @@
 """The random numbers of one step, for one chain or for many along a last axis."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,32 +7,25 @@ import jax.numpy as jnp
 
 from jaxmc.compilation import stored
 from jaxmc.kernels.base import each_chain
+from jaxmc.normals import standard_normal
 from jaxmc.randomness import fast_key, split_words, standard_key, uniform_pair
 from jaxmc.trees import Key, is_typed_key
 
 
-def normal_and_uniforms(key: Key, like: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """A standard normal shaped like `like`, and `count` uniforms per chain, from one draw."""
-
-    def draw(key: Key) -> jax.Array:
-        return jax.random.uniform(fast_key(key), (len(like) + count,), like.dtype)
-
-    uniform = stored(each_chain(draw, like.ndim > 1)(key))
-    # Half a grid step makes the uniforms symmetric and keeps them off the ends.
-    noise = math.sqrt(2) * jax.lax.erf_inv(2 * uniform[count:] - 1 + jnp.finfo(like.dtype).eps)
-    return noise, uniform[:count]
+def normal(key: Key, size: int) -> jax.Array:
+    return each_chain(lambda key: standard_normal(key, (size,)), is_batch(key))(key)
 
 
-def uniform_stream(key: Key) -> Callable[[Any, int], tuple[jax.Array, jax.Array]]:
-    """Two uniforms a chain for each `(index, purpose)`, apart from `normal_and_uniforms`."""
+def uniforms(key: Key, index: Any = 0, purpose: int = 0) -> tuple[jax.Array, jax.Array]:
+    """Two open uniforms a chain for each `(index, purpose)`, independent of `normal`."""
     words = each_chain(lambda key: jax.random.key_data(fast_key(key)), is_batch(key))(key)
-    return lambda index, purpose: uniform_pair(*words, jnp.uint32(index), jnp.uint32(purpose))
+    u, v = uniform_pair(*words, jnp.uint32(index), jnp.uint32(purpose))
+    return stored(u), stored(v)
 
 
 def split(key: Key, count: int) -> list[Key]:
     """Keys that every function of `jax.random` accepts."""
-    many = is_batch(key)
-    words = each_chain(lambda key: split_words(key, count), many)(key)
+    words = each_chain(lambda key: split_words(key, count), is_batch(key))(key)
     return [standard_key(pair.T) for pair in words]
 
 

@@ -15,7 +15,7 @@ from jaxmc.failure import whole_number
 from jaxmc.kernels.accept import accept_or_stay
 from jaxmc.kernels.hamiltonian import Hamiltonian, Own, Transition, energy_error, is_divergent
 from jaxmc.kernels.integrator import Evaluate, leapfrog
-from jaxmc.kernels.noise import normal_and_uniforms, uniform_stream
+from jaxmc.kernels.noise import normal, uniforms
 from jaxmc.model.block import continuous_block
 from jaxmc.model.target import Point, Target
 from jaxmc.trees import Key, pytree, select
@@ -77,8 +77,7 @@ class NUTS(Hamiltonian):
     def transition(
         self, key: Key, evaluate: Evaluate, start: Point, own: Own, step_size: jax.Array
     ) -> Transition:
-        momentum, _ = normal_and_uniforms(key, start.free, 0)
-        uniforms = uniform_stream(key)
+        momentum = normal(key, len(start.free))
         stages = 2 if self.given.allows_two_stage(len(momentum)) else 1
         zero = jnp.zeros_like(start.log_density)
 
@@ -89,14 +88,14 @@ class NUTS(Hamiltonian):
             error = energy_error(start, momentum, *end)
             log_weight = jnp.logaddexp(sub.pick.log_weight, -error)
             phase, _ = accept_or_stay(
-                uniforms(number, 0)[0], -error - log_weight, end, sub.pick.phase
+                uniforms(key, number)[0], -error - log_weight, end, sub.pick.phase
             )
             span, waiting, turned = _close_subtrees(sub.count, end.momentum, sub.waiting)
             tally = _count_leaf(sub.tally, error, turned)
             return Subtree(sub.count + 1, end, span, Pick(phase, log_weight), tally, waiting)
 
         def double(tree: Tree) -> Tree:
-            for_direction, for_pick = uniforms(tree.depth, 1)
+            for_direction, for_pick = uniforms(key, tree.depth, 1)
             near, far, total = select(
                 for_direction < 0.5, (tree.far, tree.near, -tree.total), tree[1:4]
             )
