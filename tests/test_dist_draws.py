@@ -171,3 +171,16 @@ def test_counts_too_large_for_integers_are_refused():
     assert_array_equal(jax.jit(lambda rate: dist.Poisson(rate).sample(KEY, 2))(1e10), -1)
     with jax.enable_x64(True):
         assert_average((dist.Poisson(1e12).sample(KEY, 10_000) - 10**12) / 1e6, 0)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("chains", [3, 40, 1024])
+def test_normals_are_independent_and_the_same_in_any_batch(chains):
+    keys, draw = jax.random.split(KEY, chains), lambda key: dist.Normal(0, 1).sample(key, 301)
+    x = np.asarray(jax.vmap(draw)(keys))
+    assert_allclose(x[-1], draw(keys[-1]), atol=1e-5)
+    # These two halves come from the same blocks of the generator.
+    first, second = x[:, :150].ravel(), x[:, 151:].ravel()
+    assert_average(
+        np.stack([first, second**2, first * second, (first * second) ** 2], 1), [0, 1, 0, 1]
+    )

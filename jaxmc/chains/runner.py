@@ -17,9 +17,9 @@ _BLOCK_RANGE = (32, 512)
 _CPU_CHAINS = (64, 256)
 _ACCELERATOR_CHAINS = (64, 4096)
 _ACCELERATOR_NUMBERS = 2**27
-_CPU_CHUNK_NUMBERS = 2**17
+_CPU_CHUNK_NUMBERS = 2**18
 _ACCELERATOR_CHUNK_NUMBERS = 2**24
-_LONGEST_CHUNK = 64
+_LONGEST_CHUNK = 65  # Rows a power of two apart would evict each other from the cache.
 
 _advance = jax.jit(advance, static_argnames=("capacity", "round_length"))
 
@@ -42,7 +42,7 @@ class Runner:
         # Blocks are cut in NumPy, which cannot hold the keys that a user's state may.
         has_keys = any(map(is_typed_key, jax.tree.leaves(chains)))
         blocked = on_cpu() and kernel.target is not None and not has_keys
-        size = min(block_size(kernel.largest_array), max(16, -(-count // core_count())))
+        size = min(block_size(kernel.footprint), max(16, -(-count // core_count())))
         size = -(-count // -(-count // size)) if blocked else count
         # All blocks have one size; the last overlaps its neighbour, with identical results.
         self.blocks = [slice(min(i, count - size), i + size) for i in range(0, count, size)]

@@ -98,6 +98,9 @@ def _count(y: Array, shape: Shape) -> int:
 
 def _moments(y: Array, weights: Array | None, shape: Shape) -> tuple[Array, Array, Array]:
     """The total weight, the mean, and the sum of squares about it."""
+    if weights is not None and weights.ndim <= len(shape):  # The same for every observation.
+        count, centre, squares = _moments(y, None, shape)
+        return count * weights, centre, squares * weights
 
     def weighted(x: Array) -> Array:
         return total(x if weights is None else weights * x, shape)

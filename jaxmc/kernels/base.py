@@ -119,8 +119,8 @@ class Kernel(abc.ABC):
         return frozenset()
 
     @property
-    def largest_array(self) -> int:
-        """How many numbers the largest array of one step holds, for one chain."""
+    def footprint(self) -> int:
+        """A measure of one chain's cache use: for a gradient, the size of its largest array."""
         return 1 if self.target is None else self.target.largest_array
 
     @property

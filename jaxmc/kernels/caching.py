@@ -35,6 +35,11 @@ class Caching(BlockKernel):
     def blank(self, point: Point) -> tuple[dict[str, jax.Array], PyTree]:
         """The `stats` and `own` of a state that has taken no step."""
 
+    @property
+    def footprint(self) -> int:
+        # Without a gradient no array is kept for a backward pass; the ratio was found by timing.
+        return max(1, self.target.largest_array // (1 if self.differentiates else 16))
+
     def init(self, position: PyTree) -> CachingState:
         position = self.start(position)
         value = self.block.selection.get(position)

@@ -102,8 +102,8 @@ class Composite(Kernel):
         return frozenset().union(*(part.differentiates for part in self.kernels))
 
     @property
-    def largest_array(self) -> int:
-        return max(part.largest_array for part in self.kernels)
+    def footprint(self) -> int:
+        return max(part.footprint for part in self.kernels)
 
     @property
     def shortest_round(self) -> int:

@@ -33,7 +33,7 @@ class Frozen(Kernel):
         return self.changed
 
     @property
-    def largest_array(self) -> int:
+    def footprint(self) -> int:
         return self.program.operations.largest_array
 
     def signals(self, state: Any) -> PyTree:

@@ -13,6 +13,7 @@ from jaxmc.dist import Categorical
 from jaxmc.kernels.accept import refuse_derivatives
 from jaxmc.kernels.base import BlockKernel, OwnState
 from jaxmc.model.block import Block, block_of
+from jaxmc.model.lanes import run_chains_last
 from jaxmc.model.program import Program
 from jaxmc.model.target import Target
 from jaxmc.randomness import fast_key, key_shape
@@ -34,11 +35,15 @@ class Gibbs(BlockKernel):
         return state.replace(position=self.target.space.as_position(state.position))
 
     @property
-    def largest_array(self) -> int:
-        return self.draw.operations.largest_array
+    def footprint(self) -> int:
+        return self.draw.operations.largest_array_from(1 + len(self.target.space.supports))
 
     def step(self, key: Key, state: OwnState) -> OwnState:
         value = self.draw(key, state.position, self.target.data)
+        return state.replace(position=self.block.put(state.position, value))
+
+    def step_chains(self, key: Key, state: OwnState) -> OwnState:
+        value = run_chains_last(self.draw, (key, state.position), self.target.data)
         return state.replace(position=self.block.put(state.position, value))
 
 

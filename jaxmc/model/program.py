@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, subjaxprs
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params, subjaxprs
 
 from jaxmc.trees import PyTree, is_traced, is_typed_key, pytree, static
 
@@ -35,8 +35,19 @@ class Operations:
             [_as_bytes(array) for equation in equations for array in _embedded_arrays(equation)],
         )
         self.checksum = zlib.crc32(b"".join([self._identity[0].encode(), *self._identity[3]]))
-        shapes = (getattr(v.aval, "shape", ()) for e in equations for v in e.outvars)
-        self.largest_array = max(map(math.prod, shapes), default=1)
+        self.largest_array = _largest_array(equations)
+
+    def largest_array_from(self, count: int) -> int:
+        """Among the arrays that depend on the first `count` inputs."""
+        reached, equations = set(self.jaxpr.invars[:count]), []
+        for equation in self.jaxpr.eqns:
+            if any(not isinstance(v, Literal) and v in reached for v in equation.invars):
+                reached.update(equation.outvars)
+                inner = (
+                    e for jaxpr in jaxprs_in_params(equation.params) for e in _equations(jaxpr)
+                )
+                equations += [equation, *inner]
+        return _largest_array(equations)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Operations) and self._identity == other._identity
@@ -81,6 +92,11 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     yield from jaxpr.eqns
     for inner in subjaxprs(jaxpr):
         yield from _equations(inner)
+
+
+def _largest_array(equations: list[JaxprEqn]) -> int:
+    shapes = (getattr(v.aval, "shape", ()) for e in equations for v in e.outvars)
+    return max(map(math.prod, shapes), default=1)
 
 
 def _hides_python(equation: JaxprEqn) -> bool:
