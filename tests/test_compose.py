@@ -108,7 +108,7 @@ class Walk(NamedTuple):
 
 
 def test_a_users_class_is_tuned_by_its_hook_and_never_stale():
-    kernel = mc.cycle(Walk(30), mc.gibbs(PAIR, given("a"), on="b"))
+    kernel = mc.cycle(Walk(30.0), mc.gibbs(PAIR, given("a"), on="b"))
     kernel, states = mc.warmup(KEY, kernel, started(kernel))
     _, draws = mc.run(jax.random.key(1), kernel, states, 600)
     assert_is_the_pair(draws)
@@ -120,6 +120,8 @@ def test_warm_up_returns_the_users_own_class():
     states = jax.vmap(Walk(1).init)(jax.tree.map(jnp.asarray, exact_pairs(512)))
     tuned, _ = mc.warmup(KEY, Walk(0.01), states, num_warmup=100)
     assert isinstance(tuned, Walk)
+    with pytest.raises(TypeError, match="began as an integer"):
+        mc.warmup(KEY, Walk(1), states)
     assert_allclose(tuned.scale, 2.4 * CONDITIONAL_SD, 0.15)
 
 

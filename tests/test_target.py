@@ -141,3 +141,19 @@ def test_a_column_of_observations_against_a_row_of_means_is_refused():
         lambda p, data: 0.0, log_likelihood, MU, data | {"y": np.zeros((5, 5))}
     )
     assert square.log_density({"mu": 0}) == pytest.approx(25 * stats.norm.logpdf(0))
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+@pytest.mark.parametrize("held", [np.float32, np.float64, np.int64])
+def test_each_target_keeps_a_closed_over_array_as_it_was(shape, held):
+    shift = np.zeros(shape, held)
+
+    def log_density(x):
+        return (x + shift).mean()
+
+    first = mc.Target(log_density, mc.real())
+    first.evaluate(jnp.zeros(1))
+    shift += 1
+    second = mc.Target(log_density, mc.real())
+    shift += 1
+    assert [first.log_density(0.0), second.log_density(0.0)] == [0, 1]

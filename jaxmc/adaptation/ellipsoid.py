@@ -24,6 +24,11 @@ class Trial(NamedTuple):
     success: jax.Array  # From 0 to 1.
 
 
+class Goal(NamedTuple):
+    success: float
+    response: float  # About how fast the log of that rate falls as the log of the scale rises.
+
+
 def start(metric: Diagonal | Dense) -> Diagonal | Dense:
     if isinstance(metric, Diagonal) and 1 < len(metric.scale) <= _LARGEST_DENSE:
         return Dense(jnp.diag(metric.scale))
@@ -31,13 +36,13 @@ def start(metric: Diagonal | Dense) -> Diagonal | Dense:
 
 
 def learn(
-    metric: Diagonal | Dense, calm_rounds: jax.Array, trials: Trial, wanted: float
+    metric: Diagonal | Dense, calm_rounds: jax.Array, trials: Trial, goal: Goal
 ) -> tuple[Diagonal | Dense, jax.Array, jax.Array]:
     """The next metric, how many rounds it has been about right, and whether that is enough."""
-    size = len(trials.noise)
+    size, wanted = len(trials.noise), goal.success
     noise, success = trials.noise.reshape(size, -1), trials.success.ravel()
     rate, count = success.mean(), len(success)
-    weights = (success - rate) / (count * rate + 1) * (-size / 2)
+    weights = (success - rate) / (count * rate + 1) * (-size / goal.response)
     variance = (weights**2).sum() + 1e-12  # Of each entry of `excess`.
     log_size = jnp.where(
         rate < wanted,

@@ -117,10 +117,9 @@ def enter(key: Key, kernel: Any, states: Any) -> tuple[Kernel, Chains]:
         return adopted, _as_chains(key, states)
     if not adopted.owns(states):
         states = jax.vmap(adopted.enter)(states)
-    adopted = adopted.freeze(one_chain(states))
+    space, adopted = adopted.target.space, adopted.freeze(one_chain(states))
     chains, points = _refreshed(key, adopted, states)
     if not is_traced(chains):
-        space = adopted.target.space
         if not (np.isfinite(points.log_density).all() and np.isfinite(points.free).all()):
             space.as_start(states.position, len(points.free))
         check_starts(adopted, points, given=True)

@@ -60,7 +60,7 @@ def begin(kernel: Kernel, chains: Chains, plan: Plan) -> Warmup:
         chains = chains._replace(states=states)
     position, surveyed = visible(chains.states)[0], survey.is_needed(kernel)
     free = jax.vmap(partial(_coordinates, kernel), -1, -1)(position)
-    climb, drift = burn_in.start(free[_watched(kernel, position)], plan.round_length, surveyed)
+    climb, drift = burn_in.start(free, plan.round_length, surveyed)
     seen = survey.first_survey(free) if surveyed else None
     return Warmup(
         kernel, chains, memory, climb, drift, seen, jnp.int32(0), jnp.array(not plan.rounds)
@@ -106,9 +106,10 @@ def close_round(state: Warmup, record: Record, *, plan: Plan) -> Warmup:
     of_chains = jax.vmap(partial(_coordinates, kernel), -1, -1)
     free = jax.vmap(of_chains, -2, -2)(burn_in.observations(record.position))
     states, arrived = state.chains.states, jnp.array(True)
-    give_up = rounds >= plan.rounds
+    give_up, holds_some = rounds >= plan.rounds, bool(kernel.never_updated(record.position))
+    watched = kernel.target is not None and not holds_some
 
-    if kernel.target is not None:
+    if watched:
         if state.survey is None:
             log_density = burn_in.observations(record.stats["log_density"])
             log_volume = kernel.log_volume(record.signals)
@@ -122,12 +123,11 @@ def close_round(state: Warmup, record: Record, *, plan: Plan) -> Warmup:
 
     kernel, states, memory, settled = kernel.tune(states, state.memory, record.signals, arrived)
     seen = state.survey
-    if kernel.target is not None:
-        # What a kernel holds fixed, each chain must keep as it was given.
-        lost &= not kernel.never_updated(record.position)
+    if watched:
         states, seen = _restart((states, seen), lost, fit)
         settled &= ~lost.any() & (climb.strikes.mean() < 0.01)
-    drift = burn_in.watch_drift(state.drift, free[_watched(kernel, record.position)], arrived)
+    # Chains that hold different values have different conditionals, and cannot be compared.
+    drift = burn_in.watch_drift(state.drift, 0 * free if holds_some else free, arrived)
     done = give_up | (drift.stationary & settled & plan.stops_early)
     chains = state.chains._replace(states=select(done, kernel.stop_tuning(states), states))
     return Warmup(kernel, chains, memory, climb, drift, seen, rounds, done)
@@ -138,13 +138,6 @@ def _surveyed(state: Warmup, chains: Chains) -> Warmup:
     if seen is not None:
         seen = survey.survey(state.kernel, visible(chains.states)[0], chains.keys, seen)
     return state._replace(chains=chains, survey=seen)
-
-
-def _watched(kernel: Kernel, position: PyTree) -> Any:
-    """The coordinates that the kernel updates; the others would never forget their start."""
-    if kernel.target is None or not kernel.never_updated(position):
-        return slice(None)
-    return kernel.target.space.coordinates(lambda name, _: name in (kernel.updates or ()))
 
 
 def _restart(states: Any, lost: jax.Array, fit: jax.Array) -> Any:

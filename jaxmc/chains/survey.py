@@ -49,8 +49,8 @@ def survey(kernel: Kernel, position: PyTree, keys: jax.Array, last: Survey) -> S
         step = signs * jnp.exp(log_widths) * continuous
         points = jax.vmap(target.evaluate)(jnp.stack([free, free + step]))
         curvature = abs((points.gradient[1] - points.gradient[0]) * step)
-        # Where the step overshot into a steep wall, the curvature says only that it was too long.
-        change = jnp.clip(-jnp.log(jnp.nan_to_num(curvature, nan=np.inf)) / 3, -2, 1)
+        # A third of the log, where a half would be exact, averages the noise over rounds.
+        change = jnp.clip(-jnp.log(jnp.nan_to_num(curvature, nan=np.inf)) / 3, -3, 3)
         log_widths = jnp.clip(log_widths + change, -_WIDEST_LOG_WIDTH, _WIDEST_LOG_WIDTH)
         return Survey(points.log_density[0], jnp.where(continuous, log_widths, 0))
 

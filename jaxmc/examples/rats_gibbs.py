@@ -38,7 +38,7 @@ def draw_precision(name: str, key: jax.Array, p: Arrays, data: Arrays) -> jax.Ar
     else:
         errors = [p[name] - p[f"mu_{name}"]]
     shape = VAGUE_PRECISION + len(errors) * len(rats.WEIGHTS) / 2
-    rate = VAGUE_PRECISION + sum(error**2 for error in errors).sum() / 2
+    rate = VAGUE_PRECISION + jnp.sum(sum(error**2 for error in errors)) / 2
     return mc.dist.Gamma(shape, rate).sample(key)
 
 

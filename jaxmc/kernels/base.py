@@ -48,7 +48,8 @@ class Kernel(abc.ABC):
             return self.resume(key, state)
         moved = self.step(key, self.enter(state))
         # Another kernel's state keeps its type, so that a scan can carry it through both.
-        return moved if type(state) is State else with_position(state, moved.position)
+        gains_stats = type(state) is State and moved.stats
+        return moved if gains_stats else with_position(state, moved.position)
 
     @abc.abstractmethod
     def init(self, position: PyTree) -> Any: ...

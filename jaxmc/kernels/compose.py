@@ -13,6 +13,7 @@ from jaxmc.dist import Categorical
 from jaxmc.dist.arguments import NON_NEGATIVE, known, numbers
 from jaxmc.dist.special import log
 from jaxmc.failure import whole_number
+from jaxmc.kernels.accept import refuse_derivatives
 from jaxmc.kernels.base import Kernel, OwnState, Tuned, each_chain
 from jaxmc.kernels.noise import is_batch, split
 from jaxmc.kernels.user import as_part
@@ -171,7 +172,8 @@ class Mixture(Composite):
 
     def step(self, key: Key, state: CompositeState) -> CompositeState:
         choice_key, *keys = split(key, len(self.kernels) + 1)
-        chosen = each_chain(self.choice.sample, is_batch(key))(choice_key)
+        choice = jax.tree.map(refuse_derivatives, self.choice)
+        chosen = each_chain(choice.sample, is_batch(key))(choice_key)
         position, states, signals = state.position, [], []
         for i, part in enumerate(self.kernels):
             moved = self.step_part(i, keys[i], state, state.position)

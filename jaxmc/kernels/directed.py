@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.adaptation import ellipsoid
-from jaxmc.adaptation.ellipsoid import Trial
+from jaxmc.adaptation.ellipsoid import Goal, Trial
 from jaxmc.adaptation.metrics import Dense, Diagonal
 from jaxmc.dist.arguments import POSITIVE, numbers
 from jaxmc.kernels.accept import accept_or_stay
@@ -53,7 +53,7 @@ class Directed(Caching):
     ) -> tuple[Point, dict[str, jax.Array], Trial]: ...
 
     @abc.abstractmethod
-    def wanted_success(self) -> float: ...
+    def goal(self) -> Goal: ...
 
     def evaluate(self, free: jax.Array, position: PyTree) -> Point:
         return Point(free, each_chain(self.block.log_density, free.ndim > 1)(free, position), None)
@@ -91,9 +91,7 @@ class Directed(Caching):
     def tune(self, states: CachingState, memory: Any, signals: Trial, arrived: jax.Array) -> Tuned:
         if self.is_given:
             return super().tune(states, memory, signals, arrived)
-        metric, memory, settled = ellipsoid.learn(
-            self.metric, memory, signals, self.wanted_success()
-        )
+        metric, memory, settled = ellipsoid.learn(self.metric, memory, signals, self.goal())
         return Tuned(replace(self, metric=metric), states, memory, settled & arrived)
 
 
@@ -118,9 +116,10 @@ class RandomWalk(Directed):
         point, acceptance = accept_or_stay(uniform, log_ratio, proposal, start)
         return point, acceptance_stats(point, acceptance), Trial(noise, acceptance)
 
-    def wanted_success(self) -> float:
+    def goal(self) -> Goal:
         """From 0.44 in one dimension to 0.234 in many (Gelman, Roberts and Gilks 1996)."""
-        return 0.234 + 0.206 / self.block.space.size
+        size = self.block.space.size
+        return Goal(0.234 + 0.206 / size, 2 - 1.2 / size**0.7)
 
 
 class Search(NamedTuple):
@@ -184,8 +183,10 @@ class Slice(Directed):
         success = search.distance**2 / (search.distance**2 + _GOOD_SLICE_MOVE**2)
         return point, stats, Trial(noise, success)
 
-    def wanted_success(self) -> float:
-        return 0.5
+    def goal(self) -> Goal:
+        # Directions of one length show less of the shape than normal ones would.
+        size = self.block.space.size
+        return Goal(0.5, 0.6 * size / (size + 2))
 
 
 def random_walk(target: Target, scale: Any = None, *, on: Any = None) -> RandomWalk:

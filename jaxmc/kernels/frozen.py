@@ -48,15 +48,21 @@ class Frozen(Kernel):
         tuned = self.tunable.tune(Draws(*draws_first(signals)))
         if layout(tuned) != layout(self.tunable):
             raise TypeError(f"tune must return a kernel like {self.tunable}, got {tuned}.")
-        tuned = jax.tree.map(lambda x, old: jnp.asarray(x, old.dtype), tuned, self.tunable)
+        tuned = jax.tree.map(_in_type_of, self.tunable, tuned)
         rounds = jnp.where(arrived, memory + 1, 0)
         return Tuned(replace(self, tunable=tuned), states, rounds, rounds >= _TUNING_ROUNDS)
 
 
+def _in_type_of(old: jax.Array, new: Any) -> jax.Array:
+    if old.dtype.kind != "f" and jnp.result_type(new).kind == "f":
+        raise TypeError("tune made a float of tuning that began as an integer: write 1.0 for 1.")
+    return jnp.asarray(new, old.dtype)
+
+
 def changed_leaves(program: Program, state: Any) -> frozenset[str]:
     """The leaves of the position that `program(key, state, ...)` does not just hand back."""
-    jaxpr, structure = program.operations.jaxpr, jax.tree.structure(state)
-    pairs = zip(jaxpr.invars[1:], jaxpr.outvars, strict=False)
+    operations, structure = program.operations, jax.tree.structure(state)
+    pairs = zip(operations.inputs[1:], operations.jaxpr.outvars, strict=False)
     differs = jax.tree.unflatten(structure, [given is not returned for given, returned in pairs])
     return frozenset(name for name, changed in named_leaves(visible(differs)[0]) if changed)
 

@@ -92,7 +92,7 @@ class Hamiltonian(Caching):
 
     def init_at(self, point: Point) -> CachingState:
         if not self.block.is_whole:
-            return super().init_at(point)  # type: ignore[no-any-return]
+            return super().init_at(point)
         return self.new_state(
             self.block.space.constrain(point.free)[0], with_finite_gradient(point)
         )

@@ -64,7 +64,7 @@ class Tree(NamedTuple):
 
 
 class Subtree(NamedTuple):
-    count: jax.Array  # Shared by all chains.
+    made: jax.Array  # Shared by all chains.
     end: Phase
     span: Span  # Of the subtree that the last leaf completed.
     pick: Pick
@@ -90,9 +90,9 @@ class NUTS(Hamiltonian):
             phase, _ = accept_or_stay(
                 uniforms(key, number)[0], -error - log_weight, end, sub.pick.phase
             )
-            span, waiting, turned = _close_subtrees(sub.count, end.momentum, sub.waiting)
+            span, waiting, turned = _close_subtrees(sub.made, end.momentum, sub.waiting)
             tally = _count_leaf(sub.tally, error, turned)
-            return Subtree(sub.count + 1, end, span, Pick(phase, log_weight), tally, waiting)
+            return Subtree(sub.made + 1, end, span, Pick(phase, log_weight), tally, waiting)
 
         def double(tree: Tree) -> Tree:
             for_direction, for_pick = uniforms(key, tree.depth, 1)
@@ -102,8 +102,8 @@ class NUTS(Hamiltonian):
             old, size = Span(-far.momentum, near.momentum, total), 1 << tree.depth
             empty = Pick(near, zero - jnp.inf)
             sub = jax.lax.while_loop(
-                lambda sub: (sub.count < size) & sub.tally.growing.any(),
-                lambda sub: add_leaf(sub, size + sub.count),
+                lambda sub: (sub.made < size) & sub.tally.growing.any(),
+                lambda sub: add_leaf(sub, size + sub.made),
                 Subtree(jnp.int32(0), near, old, empty, tree.tally, tree.waiting),
             )
             # A subtree that turned or diverged is dropped whole. A sound one is favoured.

@@ -77,6 +77,8 @@ class UserKernel(Kernel):
         program = trace(step, key_shape(), state, self.tunable, source=self.user)
         return Frozen(self.tunable, None, program, changed_leaves(program, state))
 
+    signals = Frozen.signals
+
     def with_tuning(self, tuned: Any) -> Any:
         """What the user gave, or in its place the kernel that their `tune` made."""
         return self.user if tuned.tunable is None else tuned.tunable

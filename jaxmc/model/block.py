@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.model.data import is_list_of_numbers
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.program import Program, trace
 from jaxmc.model.space import Space
@@ -36,15 +35,17 @@ class Selection(NamedTuple):
 
     def conform(self, what: str, value: PyTree, position: PyTree) -> PyTree:
         """What a user's function returned, as arrays with the block's structure and shapes."""
-        value = jax.tree.map(jnp.asarray, value, is_leaf=self._is_array_as_list)
-        wanted, got = (jax.tree.map(np.shape, tree) for tree in (self.get(position), value))
-        if jax.tree.structure(value) != self.structure or got != wanted:
+        wanted = jax.tree.map(np.shape, self.get(position))
+        try:
+            leaves = [jnp.asarray(leaf) for leaf in self.structure.flatten_up_to(value)]
+            value = jax.tree.unflatten(self.structure, leaves)
+        except (ValueError, TypeError):
+            leaves = []
+        got = jax.tree.map(np.shape, value)
+        if not leaves or got != wanted:
             block = f"the value of {self.label}" if self.label else "a whole position"
             raise ValueError(f"{what} must return {block}, shaped {wanted}; it returned {got}.")
         return value
-
-    def _is_array_as_list(self, node: Any) -> bool:
-        return is_list_of_numbers(node) and self.structure.num_leaves == 1
 
 
 def select_block(tree: PyTree, on: Any) -> Selection:
@@ -92,7 +93,7 @@ class Block:
         return [name for name, (_, support) in pairs if isinstance(support, Discrete)]
 
     def put(self, position: PyTree, value: PyTree) -> PyTree:
-        value = jax.tree.map(lambda x, like: x.astype(like.dtype), value, self.space.shapes)
+        value = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), value, self.space.shapes)
         return self.selection.put(position, value)
 
     def at(self, free: jax.Array, position: PyTree) -> PyTree:

@@ -26,7 +26,8 @@ def run_chains_last(program: Program, per_chain: PyTree, shared: PyTree) -> PyTr
     count = jax.tree.leaves(per_chain)[0].shape[-1]
     inputs = [(x, True) for x in jax.tree.leaves(per_chain)]
     inputs += [(x, False) for x in jax.tree.leaves(shared)]
-    outputs = _run(program.operations.jaxpr, program.constants, inputs, count)
+    constants = [(x, False) for x in program.constants]
+    outputs = _run(program.operations.jaxpr, (), constants + inputs, count)
     leaves = [x if varies else _for_all(x, jnp.shape(x), count) for x, varies in outputs]
     return jax.tree.unflatten(jax.tree.structure(program.operations.result), leaves)
 

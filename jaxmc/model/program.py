@@ -25,7 +25,8 @@ class Operations:
     """A jaxpr that equals any other trace with the same operations."""
 
     def __init__(self, function: Callable[..., Any], jaxpr: Jaxpr, result: PyTree) -> None:
-        self.jaxpr = jaxpr
+        self.inputs = list(jaxpr.invars)
+        self.jaxpr = jaxpr = _detached(jaxpr)  # Its first inputs are the constants.
         self.result = result
         equations = list(_equations(jaxpr))
         self._identity = (
@@ -39,7 +40,7 @@ class Operations:
 
     def largest_array_from(self, count: int) -> int:
         """Among the arrays that depend on the first `count` inputs."""
-        reached, equations = set(self.jaxpr.invars[:count]), []
+        reached, equations = set(self.inputs[:count]), []
         for equation in self.jaxpr.eqns:
             if any(not isinstance(v, Literal) and v in reached for v in equation.invars):
                 reached.update(equation.outvars)
@@ -63,7 +64,7 @@ class Program:
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         outputs = jax.core.eval_jaxpr(
-            self.operations.jaxpr, self.constants, *jax.tree.leaves(arguments)
+            self.operations.jaxpr, (), *self.constants, *jax.tree.leaves(arguments)
         )
         return jax.tree.unflatten(jax.tree.structure(self.operations.result), outputs)
 
@@ -79,6 +80,25 @@ def trace(function: Callable[..., Any], *arguments: PyTree, source: Any = None) 
     constants = [_snapshot(constant) for constant in closed.consts]
     return Program(
         constants, Operations(function if source is None else source, closed.jaxpr, result)
+    )
+
+
+def _detached(jaxpr: Jaxpr) -> Jaxpr:
+    """With no hold on the arrays that JAX made of the user's.
+
+    Those may share the user's memory, and while one lives JAX answers with it for the same NumPy
+    array, whatever has been written there since.
+    """
+
+    def copied(atom: Any) -> Any:
+        is_array = isinstance(getattr(atom, "val", None), np.ndarray) and not atom.aval.weak_type
+        return Literal(np.array(atom.val, atom.aval.dtype), atom.aval) if is_array else atom
+
+    return jaxpr.replace(
+        constvars=[],
+        invars=[*jaxpr.constvars, *jaxpr.invars],
+        outvars=list(map(copied, jaxpr.outvars)),
+        eqns=[e.replace(invars=list(map(copied, e.invars))) for e in jaxpr.eqns],
     )
 
 
