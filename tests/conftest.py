@@ -1,6 +1,11 @@
+import gc
+
 import jax
 import numpy as np
 import pytest
+
+# Tracing makes many short-lived objects, and each full collection walks all of JAX's caches.
+gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
