@@ -3,7 +3,6 @@
 python benchmarks/nuts.py path/to/posteriordb [posterior ...]
 """
 
-import argparse
 import math
 import statistics
 from functools import partial
@@ -12,7 +11,7 @@ import jax
 import peers
 import posteriors
 import score
-from sampling import SEEDS, WANTED, compile_peer, log, time_jaxmc, time_peer
+from sampling import SEEDS, WANTED, compile_peer, log, parse_options, time_jaxmc, time_peer
 
 import jaxmc as mc
 
@@ -35,11 +34,7 @@ def compare(name, target, chains):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("posteriordb")
-    parser.add_argument("names", nargs="*", default=list(posteriors.POSTERIORS))
-    options = parser.parse_args()
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
+    options = parse_options(__doc__)
     print("| Posterior | 64 chains | 4,096 chains |\n|---|---|---|")
     ratios = []
     for name in options.names:

@@ -109,12 +109,17 @@ def best_peer(target, moments):
     return best
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_options(description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("posteriordb")
     parser.add_argument("names", nargs="*", default=list(posteriors.POSTERIORS))
     options = parser.parse_args()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
+    return options
+
+
+def main():
+    options = parse_options(__doc__)
     print("| Posterior | jaxmc | Best peer | Ratio | Its configuration | Compilation: ours, its |")
     print("|---|---|---|---|---|---|")
     ratios = []

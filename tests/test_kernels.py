@@ -76,6 +76,12 @@ def test_nuts_reports_depth_and_divergence():
     assert (wild.position["x"] == 1).all()
 
 
+def test_tuned_trees_stay_small_where_long_steps_would_miss_the_turn():
+    draws = mc.sample(KEY, mc.nuts(of_x(lambda x: -(x**2) / 2, mc.real(26))), num_draws=100)
+    assert draws.stats["num_steps"].mean() < 12
+    assert_moments(draws, "x", 0, 1)
+
+
 @pytest.mark.quick
 def test_u_turn_checks_match_the_recursive_definition():
     def turns(p):

@@ -21,6 +21,7 @@ MOST_STEPS = 512
 _APPROACH_LENGTH = 1.6
 _MOST_APPROACH_PAIRS = 4
 _TWO_STAGE_FROM = 20
+_LONGEST_LEAF = 0.82  # As a share of the length that HMC would take.
 _MOST_MOVES = 4096
 _TRAVEL_STEPS = 8
 _FEWEST_ROUNDS = 4
@@ -150,12 +151,14 @@ def _shared(
     metric: Metric, largest_step: jax.Array, spread: Spread, given: Given, size: int
 ) -> Tuning:
     length = trajectory.trajectory_length(spread)
+    unit = 2 if given.allows_two_stage(size) else 1
     if given.num_steps or given.max_depth:
-        step_size, num_steps = jnp.minimum(largest_step, length), jnp.array(given.num_steps or 0)
+        # Three such leaves just pass half a period. Longer ones can step over every U-turn.
+        longest = _LONGEST_LEAF * length / unit if given.max_depth else length
+        step_size, num_steps = jnp.minimum(largest_step, longest), jnp.array(given.num_steps or 0)
         kept = jnp.zeros_like(length)
     else:
         # A trajectory a little short is better than paying for one more step.
-        unit = 2 if given.allows_two_stage(size) else 1
         num_steps = unit * jnp.ceil(length / largest_step / unit - 0.1)
         num_steps = jnp.clip(num_steps, unit, MOST_STEPS)
         step_size = largest_step
