@@ -1,4 +1,4 @@
-"""Standard normal draws, at a third of the cost of `jax.random.normal` under `vmap` on a CPU.
+"""Standard normal draws that stay fast under `vmap` on a CPU.
 
 Each block of the generator gives two draws, and chains lie along the last axis while they are made.
 """

@@ -39,9 +39,10 @@ def warmup(
     `states` is `jax.vmap(kernel.init)(positions)`. Warm-up ends when the tuning has settled and
     the chains are stationary, or after exactly `num_warmup` steps.
     """
-    plan = rounds.make_plan(adopt(kernel), _count_chains(states), num_warmup)
-    adopted, chains = enter(as_key(key), kernel, states)
-    state = begin(adopted, chains, plan=plan)
+    kernel = adopt(kernel)
+    plan = rounds.make_plan(kernel, _count_chains(states), num_warmup)
+    frozen, chains = enter(as_key(key), kernel, states)
+    state = begin(frozen, chains, plan=plan)
     if is_staged(state):
         state = rounds.finish_staged(state, plan)
     else:
@@ -55,7 +56,7 @@ def warmup(
                 InferenceWarning,
                 stacklevel=2,
             )
-    return adopt(kernel).with_tuning(state.kernel), _leave(state.chains.states)
+    return kernel.with_tuning(state.kernel), _leave(state.chains.states)
 
 
 def run(

@@ -97,7 +97,6 @@ class Guest(UserKernel):
     name: str = static()
 
     def init(self, position: PyTree) -> GuestState:
-        position = jax.tree.map(jnp.asarray, position, is_leaf=is_list_of_numbers)
         state = super().init(position)
         if not hasattr(state, "position"):
             raise TypeError(f"The states of {self.name} need a position, to be composed.")
