@@ -1,12 +1,16 @@
 """Bayesian computation in JAX."""
 
-from jaxmc import conjugate, dist
+from jaxmc import conjugate, diagnostics, dist
+from jaxmc.approximate.laplace import laplace
 from jaxmc.chains.drivers import run, warmup
 from jaxmc.chains.invariance import check_kernel
 from jaxmc.chains.sample import sample
 from jaxmc.draws.draws import Draws
 from jaxmc.failure import InferenceError, InferenceWarning
 from jaxmc.integrate.direct import direct
+from jaxmc.integrate.importance import importance
+from jaxmc.integrate.quadrature.grid import grid
+from jaxmc.integrate.rejection import rejection
 from jaxmc.kernels.base import State
 from jaxmc.kernels.compose import cycle, mixture, repeat
 from jaxmc.kernels.directed import random_walk, slice_sampler
@@ -38,13 +42,17 @@ __all__ = [
     "correlation",
     "covariance",
     "cycle",
+    "diagnostics",
     "direct",
     "discrete",
     "dist",
     "gibbs",
+    "grid",
     "hmc",
+    "importance",
     "independence",
     "interval",
+    "laplace",
     "mala",
     "metropolis",
     "mixture",
@@ -54,6 +62,7 @@ __all__ = [
     "positive",
     "random_walk",
     "real",
+    "rejection",
     "repeat",
     "run",
     "sample",

@@ -2,6 +2,7 @@
 
 import operator
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -13,10 +14,10 @@ class InferenceWarning(UserWarning):
     """Draws exist but a check failed. The same sentences are in `draws.problems`."""
 
 
-def warn_of(problems: list[str]) -> None:
-    """Warn the caller of the function that calls this."""
+def warn_of(problems: list[str], stacklevel: int = 3) -> None:
+    """By default, warn the caller of the function that calls this."""
     if problems:
-        warnings.warn("\n".join(problems), InferenceWarning, stacklevel=3)
+        warnings.warn("\n".join(problems), InferenceWarning, stacklevel=stacklevel)
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
@@ -27,6 +28,12 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     if number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {number}.")
     return number
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}.")
+    return value
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:

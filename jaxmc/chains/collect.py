@@ -12,8 +12,8 @@ from jaxmc.chains.progress import Progress
 from jaxmc.chains.runner import Runner
 from jaxmc.chains.stepping import Chains
 from jaxmc.diagnostics.health import GOOD_RHAT
+from jaxmc.draws.chains import ChainReport, Checkup
 from jaxmc.draws.draws import Draws, draws_first
-from jaxmc.draws.problems import Checkup, Report
 from jaxmc.kernels.base import Kernel, visible
 from jaxmc.trees import PyTree
 
@@ -47,7 +47,7 @@ def in_users_order(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 class Collector:
     """A frozen kernel, its chains, and their draws so far as `(*shape, draw, chain)` arrays."""
 
-    def __init__(self, runner: Runner, kernel: Kernel, chains: Chains, report: Report) -> None:
+    def __init__(self, runner: Runner, kernel: Kernel, chains: Chains, report: ChainReport) -> None:
         self.runner, self.kernel, self.chains, self.report = runner, kernel, chains, report
         self.length = 0
         self._store = jax.tree.map(

@@ -15,8 +15,8 @@ from jaxmc.chains.runner import Runner
 from jaxmc.chains.starts import check_starts, one_chain, point_of
 from jaxmc.chains.stepping import Chains, advance, chains_first, chains_last, new_chains
 from jaxmc.compilation import is_staged, light_jit
+from jaxmc.draws.chains import ChainReport
 from jaxmc.draws.draws import Draws, draws_first
-from jaxmc.draws.problems import Report
 from jaxmc.failure import InferenceWarning, whole_number
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.user import adopt
@@ -79,23 +79,23 @@ def run(
 
 @partial(jax.jit, static_argnames="length")
 def draw_staged(
-    kernel: Kernel, chains: Chains, report: Report, length: int
+    kernel: Kernel, chains: Chains, report: ChainReport, length: int
 ) -> tuple[Chains, Draws]:
     chains, record = advance(kernel, chains, length, 1, length, 1)
     report = replace(report, divergences=record.divergences.sum())
     return chains, Draws(draws_first(record.position), draws_first(record.stats), report)
 
 
-def new_report(kernel: Kernel, **fields: Any) -> Report:
+def new_report(kernel: Kernel, **fields: Any) -> ChainReport:
     if kernel.target is None:
-        return Report(**fields)
+        return ChainReport(**fields)
     supports = [support for _, support in kernel.target.space.supports]
 
     def entries(masks: list[np.ndarray]) -> tuple[int, ...]:
         return tuple(np.flatnonzero(np.concatenate([mask.ravel() for mask in masks])).tolist())
 
     discrete = entries([np.full(s.shape, isinstance(s, Discrete)) for s in supports])
-    return Report(**fields, fixed=entries([~s.varies for s in supports]), discrete=discrete)
+    return ChainReport(**fields, fixed=entries([~s.varies for s in supports]), discrete=discrete)
 
 
 def _count_chains(states: Any) -> int:

@@ -156,10 +156,11 @@ def _begin_on_target(
 ) -> tuple[Warmup, Point]:
     assert kernel.target is not None
     start_key, key = split_words(key, 2)
+    evaluate = partial(evaluate_start, kernel)
     if positions is None:
-        points = find_starts(start_key, kernel, num_chains)
+        points = find_starts(start_key, kernel.target, evaluate, num_chains)
     else:
         free = jax.vmap(kernel.target.space.unconstrain)(positions)
-        points = jax.vmap(partial(evaluate_start, kernel))(free)
+        points = jax.vmap(evaluate)(free)
     states = jax.vmap(kernel.init_at, out_axes=-1)(points)
     return rounds.begin(kernel, new_chains(key, states), plan), points

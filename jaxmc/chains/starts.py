@@ -1,6 +1,6 @@
 """Where chains begin, and errors that say why they cannot."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -39,14 +39,18 @@ def one_chain(states: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), states)
 
 
-def find_starts(key: Key, kernel: Kernel, num_chains: int) -> Point:
-    """Points with a finite density, from uniform(-2, 2) in unconstrained space.
+def find_starts(
+    key: Key,
+    target: Target,
+    evaluate: Callable[[jax.Array], Point],
+    num_chains: int,
+    stretch: Any = 1,
+) -> Point:
+    """Points with a finite density, from `stretch` times uniform(-2, 2) in unconstrained space.
 
     Chains that fail try again, later in boxes from 100 times narrower to 10,000 times wider.
     Any that are still without a start share those of the others.
     """
-    target = kernel.target
-    assert target is not None
     dtype = target.space.dtype
 
     def retry(carry: tuple[jax.Array, Point]) -> tuple[jax.Array, Point]:
@@ -54,7 +58,8 @@ def find_starts(key: Key, kernel: Kernel, num_chains: int) -> Point:
         shape = (num_chains, target.space.size + 1)
         uniform = jax.random.uniform(jax.random.fold_in(fast_key(key), attempt), shape, dtype, -1)
         width = jnp.where(attempt < TRIES // 5, 2, 20 * 1000 ** uniform[:, :1])
-        fresh = jax.vmap(partial(evaluate_start, kernel))(width * uniform[:, 1:])
+        width *= jnp.where(attempt == 0, stretch, 1)
+        fresh = jax.vmap(evaluate)(width * uniform[:, 1:])
         return attempt + 1, jax.vmap(select)(jnp.isfinite(points.log_density), points, fresh)
 
     def unfinished(carry: tuple[jax.Array, Point]) -> jax.Array:
@@ -113,7 +118,7 @@ def check_starts(kernel: Kernel, points: Point, given: bool) -> None:
     if len(failed):
         chain = failed[0]
         position = target.space.constrain(jnp.asarray(free[chain]))[0]
-        cause = f"the log-density is {log_density[chain]} at {_describe(position)}"
+        cause = f"the log-density is {log_density[chain]} at {describe(position)}"
         if suspects := listed(~np.isfinite(gradient[chain])):
             cause += f", where its gradient in {suspects} is not finite either"
         if given:
@@ -131,7 +136,7 @@ def check_starts(kernel: Kernel, points: Point, given: bool) -> None:
         )
 
 
-def _describe(position: PyTree) -> str:
+def describe(position: PyTree) -> str:
     entries = [
         f"{entry_name(name, leaf.shape, i)} = {value:.4g}"
         for name, leaf in named_leaves(position)

@@ -1,1 +1,5 @@
-"""Convergence diagnostics: arrays in, arrays out."""
+"""Diagnostics: arrays in, arrays out."""
+
+from jaxmc.diagnostics.pareto import pareto_smooth
+
+__all__ = ["pareto_smooth"]

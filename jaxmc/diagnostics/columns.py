@@ -54,11 +54,6 @@ def pooled(columns: Array) -> Array:
     return columns.reshape(len(columns), columns.shape[1] * columns.shape[2])
 
 
-def count(columns: Array) -> Array:
-    xp = columns.__array_namespace__()
-    return xp.full(len(columns), pooled(columns).shape[1], columns.dtype)
-
-
 def resolution(columns: np.ndarray, sd: np.ndarray) -> np.ndarray:
     """The gap between neighbouring floats, in standard deviations."""
     return np.spacing(abs(pooled(columns)[:, :9]).min(1)) / sd

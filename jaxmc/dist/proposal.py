@@ -15,9 +15,9 @@ def can_sample(node: Any) -> bool:
 
 
 def as_proposal(
-    proposal: PyTree, shapes: PyTree
+    proposal: PyTree, shapes: PyTree, batch: tuple[int, ...] = ()
 ) -> tuple[Callable[[Key], PyTree], Callable[[PyTree], jax.Array]]:
-    """Functions to draw one value with these `shapes`, and to give its log-density.
+    """Functions to draw a `batch` of values with these `shapes`, and to give the log-density of one.
 
     A distribution with fewer axes than its parameter is drawn again for each entry.
     """
@@ -36,7 +36,7 @@ def as_proposal(
     except ValueError:
         names = jax.tree.map(lambda leaf: leaf.shape, shapes)
         raise ValueError(f"proposal must be shaped like {names}, got {proposal!r}.") from None
-    repeats = [_repeats(part, like) for part, like in zip(parts, wanted, strict=True)]
+    repeats = [batch + _repeats(part, like) for part, like in zip(parts, wanted, strict=True)]
 
     def draw(key: Key) -> PyTree:
         jobs = zip(parts, split_keys(key, len(parts)), repeats, strict=True)

@@ -1,5 +1,6 @@
 """The one result type."""
 
+import math
 from collections.abc import Callable
 from dataclasses import field
 from functools import cached_property, partial
@@ -9,26 +10,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.diagnostics import columns, mixing
-from jaxmc.diagnostics.columns import Array, as_columns, map_columns
-from jaxmc.draws.independent import Independent
-from jaxmc.draws.problems import Report
+from jaxmc.diagnostics.columns import Array
+from jaxmc.draws import resampling
+from jaxmc.draws.chains import ChainReport
+from jaxmc.draws.cloud import Cloud
+from jaxmc.draws.density import Density
+from jaxmc.draws.entries import picker
+from jaxmc.draws.report import Report
 from jaxmc.draws.summary import Summary
-from jaxmc.trees import PyTree, entry_name, is_traced, list_names, named_leaves, pytree
+from jaxmc.failure import one_of, warn_of, whole_number
+from jaxmc.randomness import as_key, split_words
+from jaxmc.trees import Key, PyTree, entry_name, is_traced, list_names, named_leaves, pytree
 
 
 @pytree
 class Draws:
     """Posterior draws. Each leaf of `values` and `stats` has leading `(chain, draw)` axes.
 
-    Summaries are pytrees shaped like the parameters. A result that came out of `jax.vmap` keeps
-    its batch axes in front, and so do its summaries.
+    Summaries are pytrees shaped like the parameters, and honour `log_weights`. A result that came
+    out of `jax.vmap` keeps its batch axes in front, and so do its summaries.
     """
 
     values: PyTree
     stats: dict[str, Any] = field(default_factory=dict)
-    report: Report | Independent = Report()
+    report: Report = ChainReport()
     origin: PyTree = None  # After `map`, the values that were sampled: `problems` is about those.
+    weighting: Array = None  # Normalized log-weights, or None if all are equal.
 
     def __getitem__(self, name: Any) -> PyTree:
         if isinstance(name, str) and hasattr(self.values, "_fields"):
@@ -45,15 +52,39 @@ class Draws:
         return int(jax.tree.leaves(self.values)[0].shape[len(self._batch) + 1])
 
     @property
+    def log_weights(self) -> jax.Array:
+        """With `(chain, draw)` axes. Their exponentials sum to one."""
+        if self.weighting is not None:
+            return self.weighting
+        shape = (*self._batch, self.num_chains, self.num_draws)
+        return jnp.full(shape, -math.log(self.cloud.size), float)
+
+    @property
+    def log_evidence(self) -> jax.Array:
+        """The log of the integral of the target's density."""
+        return self.report.evidence()[0]
+
+    @property
+    def log_evidence_error(self) -> jax.Array:
+        """The standard error of `log_evidence`; for a grid or an approximation, its likely error."""
+        return self.report.evidence()[1]
+
+    @property
     def divergences(self) -> Array:
         """How many steps diverged after warm-up."""
-        return self._require_chains("divergences").divergences
+        if not isinstance(self.report, ChainReport):
+            raise ValueError("divergences is about Markov chains, and these draws come from none.")
+        return self.report.divergences
+
+    @property
+    def cloud(self) -> Cloud:
+        return Cloud(self.values, self.weighting, self._batch)
 
     def mean(self) -> PyTree:
-        return self._summarize(columns.mean)
+        return self.report.mean(self.cloud)
 
     def sd(self) -> PyTree:
-        return self._summarize(columns.sd)
+        return self.report.sd(self.cloud)
 
     def quantile(self, q: Any) -> PyTree:
         """Quantiles at `q`, a probability or an array of them, whose axes come first."""
@@ -61,11 +92,7 @@ class Draws:
             q = np.asarray(q, float)
             if not ((q >= 0) & (q <= 1)).all():
                 raise ValueError(f"q must be between 0 and 1, got {q}.")
-
-        def statistic(x: Array) -> Array:
-            return x.__array_namespace__().quantile(columns.pooled(x), q, axis=1).astype(x.dtype)
-
-        return self._summarize(statistic, traced=is_traced(q))
+        return self.report.quantile(self.cloud, q)
 
     def interval(self, mass: float = 0.9) -> tuple[PyTree, PyTree]:
         """The `(low, high)` ends of the equal-tailed interval that holds `mass`."""
@@ -74,23 +101,22 @@ class Draws:
         return self.quantile((1 - mass) / 2), self.quantile((1 + mass) / 2)
 
     def mcse(self) -> PyTree:
-        """The Monte Carlo standard error of `mean()`."""
-        return self._summarize(lambda x: columns.sd(x) / self._ess_estimator("mean")(x) ** 0.5)
+        """The Monte Carlo standard error of `mean()`; for a grid, its quadrature error."""
+        return self.report.mcse(self.cloud)
 
     def ess(self, method: str = "mean") -> PyTree:
         """The effective sample size of x ("mean"), or of (x - mean)² ("sd")."""
-        return self._summarize(self._ess_estimator(method))
+        return self.report.ess(self.cloud, one_of("method", method, ["mean", "sd"]))
 
     def rhat(self) -> PyTree:
         """Split R-hat. Healthy chains give about 1 + 1 / (effective draws per chain)."""
-        self._require_chains("R-hat")
-        return self._summarize(mixing.rhat)
+        return self.report.rhat(self.cloud)
 
     def map(self, fn: Callable[[PyTree], PyTree]) -> "Draws":
         """The draws of `fn(position)`."""
-        for _ in range(len(self._batch) + 2):
-            fn = jax.vmap(fn)
-        return Draws(fn(self.values), self.stats, self.report, origin=self._sampled)
+        values = self.cloud.each_run(jax.vmap(jax.vmap(fn)))(self.cloud.weighty_values())
+        report = self.report.mapped(self.cloud, fn)
+        return Draws(values, self.stats, report, self._sampled, self.weighting)
 
     def expect(self, fn: Callable[[PyTree], PyTree]) -> PyTree:
         """The posterior mean of `fn(position)`."""
@@ -104,17 +130,47 @@ class Draws:
                 raise TypeError(f"event must return booleans, got {leaf.dtype}; see expect().")
         return happened.mean()
 
+    def density(self, name: str = "x", points: int = 512) -> Density:
+        """`(x, density)` of a parameter such as `"beta"`, or an entry such as `"beta[0]"`.
+
+        It is a kernel estimate at `points` places, or for a grid the marginal at its own points.
+        """
+        self._require_values("density()")
+        if self._batch:
+            raise ValueError("density() takes one run: jax.tree.map(lambda x: x[i], draws).")
+        pick = picker(self.values, name)
+        return self.report.density(self.cloud, pick, whole_number("points", points, minimum=2))
+
+    def resample(
+        self, key: Key, n: int, *, replace: bool = True, method: str = "systematic"
+    ) -> "Draws":
+        """`n` equally weighted draws in random order; a grid's are spread within their cells.
+
+        With replacement, `method` is "systematic", which adds the least noise, or "multinomial".
+        """
+        key, n = as_key(key), whole_number("n", n)
+        method = one_of("method", method, resampling.METHODS)
+        if not replace:
+            weighed = self.weighting is not None and not is_traced(self.weighting)
+            most = np.isfinite(self.weighting).sum((-2, -1)).min() if weighed else self.cloud.size
+            if n > most:
+                raise ValueError(f"Without replacement n can be at most {most:,}, got {n:,}.")
+        if self._batch:
+            key = split_words(key, math.prod(self._batch)).reshape(*self._batch, 2)
+        of_run = partial(resampling.resample, count=n, method=method, replace=bool(replace))
+        values, equal, misplaced = self.cloud.each_run(of_run)(key, self)
+        weighting = equal - math.log(n) if is_traced(self.weighting) else None
+        draws = Draws(values, {}, resampling.Resampled(self, misplaced), None, weighting)
+        if not replace and not is_traced(draws):
+            warn_of(draws.problems)
+        return draws
+
     @cached_property
     def problems(self) -> list[str]:
         """One sentence for each check that failed; empty when all is well."""
         self._require_values("problems")
         run = jax.tree.map(np.asarray, (self._sampled, self.stats, self.report))
-        found = []
-        for index in np.ndindex(self._batch):
-            prefix = f"Run {', '.join(map(str, index))}: " if index else ""
-            values, stats, report = jax.tree.map(lambda leaf, index=index: leaf[index], run)
-            found += [prefix + problem for problem in report.problems(values, stats)]
-        return found
+        return problems_of_runs(run, self._batch, lambda one: one[2].problems(*one[:2]))
 
     def summary(self) -> Summary:
         """A table of every entry's moments, quantiles and diagnostics, with any problems."""
@@ -123,28 +179,23 @@ class Draws:
         def flat(tree: PyTree) -> np.ndarray:
             return np.concatenate([np.asarray(leaf).ravel() for leaf in jax.tree.leaves(tree)])
 
-        means, sd, ess = self.mean(), flat(self.sd()), flat(self.ess())
-        table = {"mean": flat(means), "sd": sd}
+        table = {"mean": self.mean(), "sd": self.sd()}
         quantiles = jax.tree.map(np.asarray, self.quantile([0.05, 0.5, 0.95]))
         for i, heading in enumerate(["5%", "50%", "95%"]):
-            table[heading] = flat(
-                jax.tree.map(partial(np.take, indices=i, axis=len(self._batch)), quantiles)
-            )
-        table |= {"mcse": sd / np.sqrt(ess), "ess": ess}
-        if not self._independent:
-            table |= {"ess_sd": flat(self.ess("sd")), "rhat": flat(self.rhat())}
+            row = partial(np.take, indices=i, axis=len(self._batch))
+            table[heading] = jax.tree.map(row, quantiles)
+        table |= self.report.diagnostics(self.cloud, table["sd"])
         names = [
             entry_name(name, leaf.shape, i)
-            for name, leaf in named_leaves(means)
+            for name, leaf in named_leaves(table["mean"])
             for i in range(leaf.size)
         ]
         caption = self.report.caption(self.num_chains, self.num_draws, self.stats)
-        return Summary(names, table, caption, self.problems)
+        return Summary(names, {h: flat(tree) for h, tree in table.items()}, caption, self.problems)
 
     def __repr__(self) -> str:
         names = list_names([name for name, _ in named_leaves(self.values)], most=8)
-        chains = "" if self._independent else f"{self.num_chains:,} chains x "
-        return f"Draws({chains}{self.num_draws:,} draws of {names})"
+        return f"Draws({self.report.count(self.num_chains, self.num_draws)} of {names})"
 
     @property
     def _batch(self) -> tuple[int, ...]:
@@ -154,39 +205,24 @@ class Draws:
     def _sampled(self) -> PyTree:
         return self.values if self.origin is None else self.origin
 
-    @property
-    def _independent(self) -> bool:
-        return isinstance(self.report, Independent)
-
-    def _require_chains(self, what: str) -> Report:
-        if isinstance(self.report, Independent):
-            raise ValueError(f"{what} is about Markov chains, and these draws are independent.")
-        return self.report
-
-    def _ess_estimator(self, method: str) -> Callable[[Array], Array]:
-        methods = {"mean": mixing.ess_of_mean, "sd": mixing.ess_of_sd}
-        if method not in methods:
-            raise ValueError(f"method must be one of {list(methods)}, got {method!r}.")
-        return columns.count if self._independent else methods[method]
-
     def _require_values(self, what: str) -> None:
         if is_traced(self):
             raise TypeError(
                 f"{what} needs values: return the draws from jit or vmap, then read it."
             )
 
-    def _summarize(self, statistic: Callable[[Array], Array], traced: bool = False) -> PyTree:
-        batch = list(range(len(self._batch)))
 
-        def of_leaf(leaf: Array) -> jax.Array:
-            x = as_columns(leaf, len(batch))
-            result = map_columns(statistic, jnp.asarray(x) if traced else x)
-            extra = result.shape[:-1]
-            result = result.reshape((*extra, *self._batch, *leaf.shape[len(batch) + 2 :]))
-            xp = result.__array_namespace__()
-            return jax.device_put(xp.moveaxis(result, [len(extra) + i for i in batch], batch))
-
-        return jax.tree.map(of_leaf, self.values)
+def problems_of_runs(
+    runs: PyTree, batch: tuple[int, ...], check: Callable[[PyTree], list[str]]
+) -> list[str]:
+    """`check` of each run in a tree of NumPy arrays."""
+    if not batch:
+        return check(runs)
+    return [
+        f"Run {', '.join(map(str, index))}: {problem}"
+        for index in np.ndindex(batch)
+        for problem in check(jax.tree.map(lambda leaf, index=index: leaf[index], runs))
+    ]
 
 
 def draws_first(tree: PyTree) -> PyTree:

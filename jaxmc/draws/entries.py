@@ -1,14 +1,18 @@
 """The scalar entries of one run's draws, and their names in messages."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
+import jax
 import numpy as np
 
-from jaxmc.diagnostics.columns import as_columns
+from jaxmc.diagnostics import columns
+from jaxmc.diagnostics.columns import Array, as_columns, map_columns
 from jaxmc.trees import PyTree, entry_name, list_names, named_leaves
 
-_COARSEST_POSITION = 0.1
+COARSEST_POSITION = 0.1
+_COARSEST_LOG_DENSITY = 0.2
 
 
 class Entries:
@@ -25,8 +29,8 @@ class Entries:
     def names(self) -> list[str]:
         return [
             entry_name(name, shape, i)
-            for (name, shape), columns in zip(self.shapes, self.columns, strict=True)
-            for i in range(len(columns))
+            for (name, shape), own in zip(self.shapes, self.columns, strict=True)
+            for i in range(len(own))
         ]
 
     def named(self, failed: np.ndarray, severity: np.ndarray | None = None) -> str:
@@ -36,9 +40,44 @@ class Entries:
             which = which[np.argsort(-severity[which], kind="stable")]
         return list_names([self.names[i] for i in which])
 
+    def resolution(self, sd: np.ndarray | None = None) -> np.ndarray:
+        """The gap between neighbouring floats, in each entry's `sd`; by default that of its draws."""
+        sd = map_columns(columns.sd, *self.columns) if sd is None else sd
+        with np.errstate(all="ignore"):
+            gaps = np.concatenate([columns.resolution(x, np.ones(())) for x in self.columns])
+            whole = np.concatenate([[x.dtype.kind != "f"] * len(x) for x in self.columns])
+            return np.where((sd > 0) & ~whole, gaps / sd, 0)
+
     def rounded(self, resolution: np.ndarray) -> Iterator[str]:
-        if names := self.named(resolution > _COARSEST_POSITION, resolution):
-            yield (
-                f"The spread of {names} is too small beside its size for the floats that hold it. "
-                'Centre it, or call jax.config.update("jax_enable_x64", True) first.'
-            )
+        yield from rounded_position(self.named(resolution > COARSEST_POSITION, resolution))
+
+
+def rounded_position(names: str) -> Iterator[str]:
+    if names:
+        yield (
+            f"The spread of {names} is too small beside its size for the floats that hold it. "
+            'Centre it, or call jax.config.update("jax_enable_x64", True) first.'
+        )
+
+
+def rounded_density(typical: Array) -> Iterator[str]:
+    """`typical` is a log-density, in NumPy, where the posterior's mass lies."""
+    size = abs(typical)
+    if np.isfinite(size) and np.spacing(size) > _COARSEST_LOG_DENSITY:
+        yield (
+            f"The log-density is about {size:.1e} in size, where {size.dtype} rounds it to "
+            f"steps of {np.spacing(size):.2g} and biases every parameter. Drop its "
+            'constants, or call jax.config.update("jax_enable_x64", True) first.'
+        )
+
+
+def picker(values: PyTree, name: str) -> Callable[[PyTree], Array]:
+    """The function that takes `beta` or `beta[0]` from a position, given one run's `values`."""
+    leaves = named_leaves(values)
+    for which, (own, leaf) in enumerate(leaves):
+        if own == name:
+            return lambda position: jax.tree.leaves(position)[which]
+        for i in range(math.prod(leaf.shape[2:]) if str(name).startswith(f"{own}[") else 0):
+            if entry_name(own, leaf.shape[2:], i) == name:
+                return lambda position: jax.tree.leaves(position)[which].ravel()[i]
+    raise ValueError(f"Nothing is called {name!r}; there are {[own for own, _ in leaves]}.")

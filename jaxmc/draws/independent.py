@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from jaxmc.diagnostics.columns import Array, map_columns, pooled, resolution
+from jaxmc.diagnostics.columns import Array, map_columns, pooled
 from jaxmc.draws.entries import Entries
+from jaxmc.draws.report import Report
 from jaxmc.trees import PyTree, pytree
 
 
 @pytree
-class Independent:
+class Independent(Report):
     finest_sd: Array  # Of every entry, in a row; zero where it is not known.
     failed: Array  # The entries where some count could not be drawn, as integers have no NaN.
 
@@ -31,10 +32,7 @@ class Independent:
                 f"The variance of {names} is not finite, so the sd and mcse of the draws mean "
                 "nothing, and their mean may not either. Use quantiles and intervals."
             )
-        with np.errstate(all="ignore"):
-            units = np.concatenate([resolution(x, np.ones(())) for x in entries.columns])
-            whole = np.concatenate([[x.dtype.kind != "f"] * len(x) for x in entries.columns])
-            return [*found, *entries.rounded(np.where((sd > 0) & ~whole, units / sd, 0))]
+        return [*found, *entries.rounded(entries.resolution(sd))]
 
     def caption(self, num_chains: int, num_draws: int, stats: PyTree) -> str:
         return f"{num_chains * num_draws:,} independent draws."

@@ -71,7 +71,7 @@ class Summary:
                 return f"{value:,.0f}"
             if heading == "rhat":
                 return f"{value:.3f}"
-            if heading == "mcse":
+            if heading in ("mcse", "error"):
                 return f"{value:.2g}"
             return _to_precision_of(float(self.columns["sd"][i]), value)
 

@@ -11,7 +11,7 @@ from jaxmc.model.discrete import Discrete
 from jaxmc.model.program import Program, trace
 from jaxmc.model.space import Space
 from jaxmc.model.supports import is_support
-from jaxmc.model.target import Point, Target
+from jaxmc.model.target import Point, Target, as_target
 from jaxmc.trees import PyTree, list_names, named_leaves, path_name, pytree, static
 
 
@@ -132,9 +132,7 @@ class Block:
 
 
 def block_of(target: Any, on: Any) -> Block:
-    if not isinstance(target, Target):
-        raise TypeError(f"target must be an mc.Target(log_density, params), got {target!r}.")
-    return Block(target, select_block(target.params, on))
+    return Block(as_target(target), select_block(target.params, on))
 
 
 def continuous_block(kernel: str, target: Any, on: Any) -> Block:

@@ -1,6 +1,6 @@
 """Parameters that take one of finitely many values."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ class Discrete(Support):
 
     values: Any  # In increasing order.
     shape: Shape = static()
+    is_entrywise: ClassVar = True
 
     def dtype(self, real: np.dtype) -> np.dtype:
         return self.values.dtype

@@ -11,12 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from jaxmc.compilation import on_cpu
 from jaxmc.model.program import Program
 from jaxmc.trees import PyTree
 
 # The operations that broadcast their inputs; `vmap` leaves the chains of the others in place.
 _ELEMENTWISE = {"add", "sub", "mul", "div", "rem", "pow", "max", "min", "atan2", "select_n"}
 _ELEMENTWISE |= {"and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge", "clamp"}
+
+_LONGEST_PRODUCT = 1024  # Longer sums need the accuracy of a pairwise reduction.
 
 Value = tuple[Any, bool]  # An array, and whether it has a chain axis.
 
@@ -57,6 +60,10 @@ def _apply(equation: JaxprEqn, inputs: list[Value], count: int) -> list[Value]:
         return [(x, False) for x in bind(*arrays)]
     if name == "jit":
         return _run(equation.params["jaxpr"].jaxpr, equation.params["jaxpr"].consts, inputs, count)
+    if name == "reduce_sum" and on_cpu() and _sums_all_floats(equation):
+        # XLA vectorizes a product with ones, and not a sum down the columns.
+        terms = arrays[0].reshape(-1, count)
+        return [(jnp.ones(len(terms), terms.dtype) @ terms, True)]
     if name in _ELEMENTWISE:
         shape = equation.outvars[0].aval.shape  # type: ignore[attr-defined]
         spread = [
@@ -66,6 +73,11 @@ def _apply(equation: JaxprEqn, inputs: list[Value], count: int) -> list[Value]:
         return [(x, True) for x in bind(*spread)]
     axes = [-1 if varies else None for _, varies in inputs]
     return [(x, True) for x in jax.vmap(bind, axes, -1)(*arrays)]
+
+
+def _sums_all_floats(equation: JaxprEqn) -> bool:
+    terms, total = equation.invars[0].aval, equation.outvars[0].aval
+    return not total.shape and terms.dtype.kind == "f" and 1 < terms.size <= _LONGEST_PRODUCT  # type: ignore[attr-defined]
 
 
 def _for_all(x: Any, shape: tuple[int, ...], count: int) -> jax.Array:

@@ -2,7 +2,8 @@
 
 import abc
 import math
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ class Support(abc.ABC):
     """A set of arrays of one shape, and a smooth bijection onto it from `size` real numbers."""
 
     shape: Shape
+    is_entrywise: ClassVar = False  # Each entry has a coordinate of its own.
 
     @property
     def size(self) -> int:
@@ -53,9 +55,35 @@ class Support(abc.ABC):
         """Completes the sentence 'it must be ...'."""
 
 
+class Range(Support):
+    """Each entry lies between two limits."""
+
+    is_entrywise: ClassVar = True
+
+    @property
+    @abc.abstractmethod
+    def limits(self) -> tuple[Any, Any]: ...
+
+    def entry(self, index: int) -> "Range":
+        """The support of one entry alone."""
+        own = jax.tree.map(lambda bound: jnp.broadcast_to(bound, self.shape).ravel()[index], self)
+        return replace(own, shape=())
+
+    def inner_limits(self, width: Any = 0) -> tuple[jax.Array, jax.Array]:
+        """Just inside the limits, by a gap that is negligible beside `width`."""
+        limits, precision = jnp.array(self.limits, float), jnp.finfo(jnp.result_type(float))
+        gaps = precision.eps * (abs(limits) + width * precision.eps**0.5) + precision.tiny**0.9
+        gaps = jnp.where(jnp.isfinite(limits), gaps, 0)
+        return limits[0] + gaps[0], limits[1] - gaps[1]
+
+
 @pytree
-class Real(Support):
+class Real(Range):
     shape: Shape = static()
+
+    @property
+    def limits(self) -> tuple[Any, Any]:
+        return -math.inf, math.inf
 
     def constrain(self, free: jax.Array) -> tuple[jax.Array, ArrayLike]:
         return free.reshape(self.shape), 0.0
@@ -71,12 +99,17 @@ class Real(Support):
 
 
 @pytree
-class HalfLine(Support):
+class HalfLine(Range):
     """Above the bound if `direction` is 1, below it if -1. No bound means zero."""
 
     bound: Any
     direction: int = static()
     shape: Shape = static()
+
+    @property
+    def limits(self) -> tuple[Any, Any]:
+        bound = 0.0 if self.bound is None else self.bound
+        return (bound, math.inf) if self.direction > 0 else (-math.inf, bound)
 
     def constrain(self, free: jax.Array) -> tuple[jax.Array, ArrayLike]:
         offset = self.direction * jnp.exp(free).reshape(self.shape)
@@ -97,10 +130,14 @@ class HalfLine(Support):
 
 
 @pytree
-class Interval(Support):
+class Interval(Range):
     low: Any
     high: Any
     shape: Shape = static()
+
+    @property
+    def limits(self) -> tuple[Any, Any]:
+        return self.low, self.high
 
     def constrain(self, free: jax.Array) -> tuple[jax.Array, ArrayLike]:
         free = free.reshape(self.shape)

@@ -161,5 +161,11 @@ class Target:
             )
 
 
+def as_target(target: Any) -> Target:
+    if not isinstance(target, Target):
+        raise TypeError(f"target must be an mc.Target(log_density, params), got {target!r}.")
+    return target
+
+
 def _shapes(tree: PyTree) -> str:
     return "{" + ", ".join(f"{name}: {np.shape(leaf)}" for name, leaf in named_leaves(tree)) + "}"

@@ -1,14 +1,18 @@
-"""What is wrong with a run, in sentences that name the parameter, the cause and the next step."""
+"""The report and the checks of Markov chains."""
 
 from collections.abc import Iterator
 from functools import cached_property
 
+import jax
 import numpy as np
 
-from jaxmc.diagnostics.columns import Array
+from jaxmc.diagnostics import mixing
+from jaxmc.diagnostics.columns import Array, sd
 from jaxmc.diagnostics.health import Health, examine, frozen_chains
 from jaxmc.diagnostics.mixing import FEWEST_DRAWS
-from jaxmc.draws.entries import Entries
+from jaxmc.draws.cloud import Cloud
+from jaxmc.draws.entries import Entries, rounded_density
+from jaxmc.draws.report import Report
 from jaxmc.trees import PyTree, list_names, named_leaves, pytree, static
 
 FEWEST_EFFECTIVE_DRAWS = 100
@@ -16,11 +20,10 @@ FEWEST_EFFECTIVE_DRAWS = 100
 DIVERGENCE_RATE = 1e-3
 
 _FROZEN_AFTER = 50
-_COARSEST_LOG_DENSITY = 0.2
 
 
 @pytree
-class Report:
+class ChainReport(Report):
     """How a run went, beyond what its draws show."""
 
     num_warmup: Array = 0
@@ -40,7 +43,7 @@ class Report:
         return Checkup(values, stats, self).problems()
 
     def caption(self, num_chains: int, num_draws: int, stats: PyTree) -> str:
-        parts = [f"{num_chains:,} chains x {num_draws:,} draws"]
+        parts = [self.count(num_chains, num_draws)]
         if (thin := int(np.max(self.thin))) > 1:
             parts.append(f"one kept in {thin:,} steps")
         if num_warmup := int(np.max(self.num_warmup)):
@@ -49,11 +52,28 @@ class Report:
             parts.append(f"divergences: {int(np.sum(self.divergences)):,}")
         return "; ".join(parts) + "."
 
+    def count(self, num_chains: int, num_draws: int) -> str:
+        return f"{num_chains:,} chains x {num_draws:,} draws"
+
+    def mcse(self, cloud: Cloud) -> PyTree:
+        return cloud.summarize(lambda x: sd(x) / mixing.ess_of_mean(x) ** 0.5)
+
+    def ess(self, cloud: Cloud, method: str) -> PyTree:
+        return cloud.summarize(mixing.ess_of_mean if method == "mean" else mixing.ess_of_sd)
+
+    def rhat(self, cloud: Cloud) -> PyTree:
+        return cloud.summarize(mixing.rhat)
+
+    def diagnostics(self, cloud: Cloud, sd: PyTree) -> dict[str, PyTree]:
+        ess = self.ess(cloud, "mean")
+        mcse = jax.tree.map(lambda sd, ess: np.asarray(sd) / np.sqrt(ess), sd, ess)
+        return {"mcse": mcse, "ess": ess, "ess_sd": self.ess(cloud, "sd"), "rhat": self.rhat(cloud)}
+
 
 class Checkup(Entries):
     """The checks of one run of chains."""
 
-    def __init__(self, values: PyTree, stats: PyTree, report: Report) -> None:
+    def __init__(self, values: PyTree, stats: PyTree, report: ChainReport) -> None:
         super().__init__(values, report.fixed)
         self.report, self.stats = report, stats
         if report.discrete:  # The data may leave no doubt about a discrete entry.
@@ -193,10 +213,4 @@ class Checkup(Entries):
 
     def _rounded_density(self) -> Iterator[str]:
         if self._log_densities:
-            size = max(abs(x[:, -1]).min() for x in self._log_densities)
-            if np.spacing(size) > _COARSEST_LOG_DENSITY:
-                yield (
-                    f"The log-density is about {size:.1e} in size, where {size.dtype} rounds it to "
-                    f"steps of {np.spacing(size):.2g} and biases every parameter. Drop its "
-                    'constants, or call jax.config.update("jax_enable_x64", True) first.'
-                )
+            yield from rounded_density(max(abs(x[:, -1]).min() for x in self._log_densities))

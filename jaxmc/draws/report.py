@@ -1,0 +1,84 @@
+"""What a method knows about its draws beyond their values, and so how they are summarized."""
+
+import abc
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.diagnostics.columns import Array
+from jaxmc.draws.cloud import Cloud
+from jaxmc.draws.density import Density, estimate_density
+from jaxmc.trees import Key, PyTree
+
+
+class Report(abc.ABC):
+    """A pytree whose leaves all start with the batch axes. The defaults suit independent draws."""
+
+    @property
+    @abc.abstractmethod
+    def batch_shape(self) -> tuple[int, ...]:
+        """The axes that `vmap` added."""
+
+    @abc.abstractmethod
+    def problems(self, values: PyTree, stats: PyTree) -> list[str]:
+        """Of one run, from NumPy arrays."""
+
+    @abc.abstractmethod
+    def caption(self, num_chains: int, num_draws: int, stats: PyTree) -> str: ...
+
+    def count(self, num_chains: int, num_draws: int) -> str:
+        return f"{num_draws:,} draws"
+
+    def evidence(self) -> tuple[Array, Array]:
+        """The log evidence and its error."""
+        raise ValueError(
+            "These draws carry no evidence. mc.grid, mc.importance, mc.rejection and mc.laplace "
+            "give it."
+        )
+
+    def mean(self, cloud: Cloud) -> PyTree:
+        return cloud.mean()
+
+    def sd(self, cloud: Cloud) -> PyTree:
+        return cloud.sd()
+
+    def quantile(self, cloud: Cloud, q: Array) -> PyTree:
+        return cloud.quantile(q)
+
+    def mcse(self, cloud: Cloud) -> PyTree:
+        return cloud.error()
+
+    def ess(self, cloud: Cloud, method: str) -> PyTree:
+        return cloud.for_every_entry(cloud.effective_size())
+
+    def rhat(self, cloud: Cloud) -> PyTree:
+        raise ValueError("R-hat is about Markov chains, and these draws come from none.")
+
+    def diagnostics(self, cloud: Cloud, sd: PyTree) -> dict[str, PyTree]:
+        """The last columns of a summary."""
+        return {"mcse": self.mcse(cloud), "ess": self.ess(cloud, "mean")}
+
+    def worth(self, cloud: Cloud) -> Array:
+        """How many independent draws would give every mean of one run as precisely."""
+        sd, error = (
+            jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)])
+            for tree in (self.sd(cloud), self.mcse(cloud))
+        )
+        return jnp.where(sd > 0, (sd / error) ** 2, jnp.inf).min(initial=jnp.inf)
+
+    def density(self, cloud: Cloud, pick: Callable[[PyTree], Array], points: int) -> Density:
+        """Of the entries that `pick` takes from a position, in one run."""
+        entries = Cloud(jax.vmap(jax.vmap(pick))(cloud.values), cloud.log_weights)
+        return estimate_density(entries, self.ess(entries, "mean"), points)
+
+    def mapped(self, cloud: Cloud, fn: Callable[[PyTree], PyTree]) -> Self:
+        """The report of `draws.map(fn)`."""
+        return self
+
+    def take(self, cloud: Cloud, key: Key, indices: jax.Array) -> PyTree:
+        """The draws of one run that resampling chose, along one leading axis."""
+        return jax.tree.map(
+            lambda x: jnp.reshape(x, (cloud.size, *x.shape[2:]))[indices], cloud.values
+        )

@@ -1,0 +1,21 @@
+"""The last step of a method that may have no answer."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.derivatives import detached
+from jaxmc.draws.draws import Draws
+from jaxmc.failure import InferenceError, warn_of
+from jaxmc.trees import is_traced
+
+
+def deliver(draws: Draws) -> Draws:
+    """Raise or warn, if the values are known. Under `jax.grad` alone they are."""
+    known: Any = detached(draws)
+    if not is_traced(known):
+        if known.problems and (failure := jax.tree.map(np.asarray, known.report).failure()):
+            raise InferenceError(failure)
+        warn_of(known.problems, stacklevel=4)
+    return draws

@@ -1,0 +1,106 @@
+"""Self-normalized importance sampling."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.diagnostics import pareto
+from jaxmc.diagnostics.columns import Array
+from jaxmc.draws.chains import FEWEST_EFFECTIVE_DRAWS
+from jaxmc.draws.draws import Draws
+from jaxmc.failure import whole_number
+from jaxmc.integrate.deliver import deliver
+from jaxmc.integrate.proposals import Source, batch_length, source_of
+from jaxmc.integrate.ratios import Ratios, Tally, with_derivatives
+from jaxmc.model.batch import even_blocks, points_first, points_last
+from jaxmc.model.target import Target, as_target
+from jaxmc.randomness import as_key, fast_key
+from jaxmc.trees import Key, PyTree, is_traced, pytree
+
+_LARGEST_K = 0.7
+
+
+@pytree
+class Importance(Ratios):
+    pareto_k: Array
+
+    def caption(self, num_chains: int, num_draws: int, stats: PyTree) -> str:
+        return f"{num_draws:,} weighted draws; Pareto k {np.max(self.pareto_k):.2f}."
+
+    def _doubts(self) -> Iterator[str]:
+        count, ess = self.tally.count, self.tally.effective_size
+        # Above 0.5 the variance is infinite; k̂ has a standard error of 1.5 over this root.
+        noise = 1.5 / math.sqrt(pareto.tail_length(count))
+        limit = min(0.5 + 2 * noise, _LARGEST_K)
+        if self.pareto_k > limit and count / self.tally.total > 2:
+            yield (
+                f"A few draws have most of the weight (Pareto k {self.pareto_k:.2f}, above "
+                f"{limit:.2f}), so estimates and their errors cannot be trusted. The proposal is "
+                "too narrow or far off, or the posterior improper. Widen it, or use mc.sample."
+            )
+        elif not ess >= min(FEWEST_EFFECTIVE_DRAWS, count / 2):
+            yield (
+                f"The weights leave only {ess:,.0f} effective draws of {count:,.0f}, too few to "
+                "trust. Draw more, or give a proposal closer to the posterior."
+            )
+        yield from super()._doubts()
+
+
+def importance(key: Key, target: Target, proposal: Any = None, *, num_draws: int) -> Draws:
+    """Draws of `proposal` with Pareto-smoothed weights, and the log evidence.
+
+    `proposal` is any object with `sample(key, shape)` and `log_prob(x)`, or a pytree of them
+    shaped like `params`. By default a heavy-tailed one is fitted; a fit from `mc.laplace` is where
+    that begins.
+
+    >>> import jax, jaxmc as mc
+    >>> target = mc.Target(lambda p: -2 * p["x"], {"x": mc.positive()})
+    >>> draws = mc.importance(jax.random.key(0), target, num_draws=100_000)
+    >>> round(float(draws.mean()["x"]), 2), round(float(draws.log_evidence), 1)
+    (0.5, -0.7)
+    """
+    key, count = as_key(key), whole_number("num_draws", num_draws)
+    length = even_blocks(count, batch_length(as_target(target)))[1]
+    source = source_of(key, proposal, target, length, "mc.importance")
+    return deliver(_importance(key, target, source, count, length, is_traced(target)))
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5))
+@jax.default_matmul_precision("highest")
+def _importance(
+    key: Key, target: Target, source: Source, count: int, length: int, differentiable: bool
+) -> Draws:
+    draw_key, probe_key = jax.random.split(fast_key(key))
+    fixed, source = jax.lax.stop_gradient((target, source))
+    proposal = source.ready(fixed, length)
+
+    def add_block(block: jax.Array, carry: Any) -> Any:
+        weighed = proposal.propose(jax.random.fold_in(draw_key, block), fixed, length)
+        start = jnp.minimum(block * length, count - length)
+        new = start + jnp.arange(length) >= block * length  # The last block overlaps.
+
+        def write(whole: jax.Array, part: jax.Array) -> jax.Array:
+            old = jax.lax.dynamic_slice_in_dim(whole, start, length)
+            part = jnp.where(new.reshape(-1, *[1] * (part.ndim - 1)), part, old)
+            return jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0)
+
+        parts = points_first((weighed.positions, weighed.log_ratio))
+        return jax.tree.map(write, carry[0], parts), carry[1].add(weighed, new)
+
+    values = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), target.space.shapes)
+    empty = (values, jnp.zeros(count)), Tally.empty()
+    (values, log_ratios), tally = jax.lax.fori_loop(0, -(-count // length), add_block, empty)
+    log_weights, pareto_k, _ = pareto.smooth(log_ratios)
+    uncovered = proposal.uncovered(probe_key, fixed, points_last(values), log_ratios)
+    log_evidence, error = tally.evidence()
+    if differentiable:
+        values, log_weights, gain = with_derivatives(target, values, log_weights)
+        log_evidence += gain
+    values, log_weights = jax.tree.map(lambda x: x[None], (values, log_weights))
+    report = Importance(log_evidence, error, tally, uncovered, pareto_k)
+    return Draws(values, report=report, weighting=log_weights)

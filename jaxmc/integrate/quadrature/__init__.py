@@ -1,0 +1,1 @@
+"""Integration over a product grid."""

@@ -1,0 +1,200 @@
+"""Summaries of a grid, which cover every point even where `values` holds only a sample."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.diagnostics import weighted
+from jaxmc.diagnostics.columns import Array
+from jaxmc.draws.cloud import Cloud, Estimates
+from jaxmc.draws.density import Density, estimate_density, stack_entries
+from jaxmc.draws.report import Report
+from jaxmc.integrate.quadrature.accuracy import Accuracy
+from jaxmc.integrate.quadrature.axes import Listed, by_parameter
+from jaxmc.integrate.quadrature.sweep import Grid
+from jaxmc.model.batch import points_first
+from jaxmc.model.program import Program, trace
+from jaxmc.randomness import fast_key, open_uniform
+from jaxmc.trees import Key, PyTree, is_traced, pytree
+
+_FEWEST_SCATTERED = 2**16
+
+
+@pytree
+class Quadrature(Report):
+    grid: Grid
+    marginals: list[Array]
+    accuracy: Accuracy
+    log_evidence_error: Array
+    sampled: list[Array] | None  # The index along each axis of the cells held, unless all are.
+    maps: tuple[Program, ...] = ()
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.log_evidence_error)
+
+    def problems(self, values: PyTree, stats: PyTree) -> list[str]:
+        if failure := self.failure():
+            return [failure]
+        return list(self.accuracy.problems(self.grid))
+
+    def failure(self) -> str | None:
+        if np.isfinite(self.accuracy.log_evidence):
+            return None
+        return (
+            f"The density is zero or NaN at all {self.grid.size:,} points of the grid. Check the "
+            "supports, the data and the bounds; a narrow region may need more points."
+        )
+
+    def caption(self, num_chains: int, num_draws: int, stats: PyTree) -> str:
+        held = "" if self.sampled is None else f", of which values holds a sample of {num_draws:,}"
+        return f"A grid of {' x '.join(f'{count:,}' for count in self.grid.counts)} points{held}."
+
+    def count(self, num_chains: int, num_draws: int) -> str:
+        return f"{self.grid.size:,} grid points"
+
+    def evidence(self) -> tuple[Array, Array]:
+        return self.accuracy.log_evidence, self.log_evidence_error
+
+    def mean(self, cloud: Cloud) -> PyTree:
+        return self._estimate(cloud, "mean")
+
+    def sd(self, cloud: Cloud) -> PyTree:
+        return self._estimate(cloud, "sd")
+
+    def mcse(self, cloud: Cloud) -> PyTree:
+        return self._estimate(cloud, "error")
+
+    def ess(self, cloud: Cloud, method: str) -> PyTree:
+        raise ValueError("A grid has no effective sample size; mcse() gives its error.")
+
+    def diagnostics(self, cloud: Cloud, sd: PyTree) -> dict[str, PyTree]:
+        return {"error": self.mcse(cloud)}
+
+    def worth(self, cloud: Cloud) -> Array:
+        return jnp.minimum(
+            super().worth(cloud), jnp.inf if self.sampled is None else cloud.effective_size()
+        )
+
+    def quantile(self, cloud: Cloud, q: Array) -> PyTree:
+        def of_run(report: Quadrature, log_weights: Array) -> PyTree:
+            if report.maps:
+                return report._scattered(log_weights).quantile(q)
+            others = None if report._is_entrywise else report._scattered(log_weights).quantile(q)
+            return _quantiles(report, q, others)
+
+        return cloud.each_run(of_run)(self, cloud.log_weights)
+
+    def density(self, cloud: Cloud, pick: Callable[[PyTree], Array], points: int) -> Density:
+        which = np.array(-1) if self.maps else pick(self._axis_numbers())
+        axes = [self.grid.axes[i] for i in which.ravel() if i >= 0]
+        if not axes:
+            scattered = self._scattered(cloud.log_weights)
+            entries = Cloud(jax.vmap(jax.vmap(pick))(scattered.values), scattered.log_weights)
+            return estimate_density(
+                entries, entries.for_every_entry(entries.effective_size()), points
+            )
+        masses = [self.marginals[i] for i in which.ravel()]
+        return stack_entries(list(map(_marginal_density, axes, masses)), which.shape)
+
+    def mapped(self, cloud: Cloud, fn: Callable[[PyTree], PyTree]) -> Self:
+        one = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[len(cloud.batch) + 2 :], x.dtype), cloud.values
+        )
+        program = jax.tree.map(lambda x: jnp.broadcast_to(x, cloud.batch + x.shape), trace(fn, one))
+        return replace(self, maps=(*self.maps, program))
+
+    def take(self, cloud: Cloud, key: Key, indices: jax.Array) -> PyTree:
+        if self.sampled is None:
+            cells = list(jnp.unravel_index(indices, self.grid.counts))
+        else:
+            cells = [own[indices] for own in self.sampled]
+        shares = open_uniform(key, (len(cells), len(indices)))
+        jobs = zip(self.grid.axes, cells, shares, strict=True)
+        entries = [axis.at(axis.within(index, share))[0] for axis, index, share in jobs]
+        return points_first(self.grid.positions(entries, self.apply_maps))
+
+    def apply_maps(self, position: PyTree) -> PyTree:
+        for program in self.maps:
+            position = program(position)
+        return position
+
+    @property
+    def _is_entrywise(self) -> bool:
+        return all(support.is_entrywise for _, support in self.grid.target.space.supports)
+
+    def _estimate(self, cloud: Cloud, what: str) -> PyTree:
+        report = replace(self, grid=replace(self.grid, differentiable=is_traced(self)))
+        return cloud.each_run(partial(_estimate, what=what))(
+            report, cloud.values, cloud.log_weights
+        )
+
+    def _scattered(self, log_weights: Array) -> Cloud:
+        return Cloud(*_scatter(self, log_weights))
+
+    def _axis_numbers(self) -> PyTree:
+        """For each entry of a position its axis, or -1 if it has none to itself."""
+        space = self.grid.target.space
+        leaves = [
+            np.reshape(own, s.shape) if s.is_entrywise else np.full(s.shape, -1)
+            for s, own in by_parameter(space, list(range(space.size)))
+        ]
+        return jax.tree.unflatten(jax.tree.structure(space.shapes), leaves)
+
+
+@partial(jax.jit, static_argnames="what")
+@jax.default_matmul_precision("highest")
+def _estimate(report: Quadrature, values: PyTree, log_weights: Array, what: str) -> PyTree:
+    accuracy, (leaves, structure) = report.accuracy, jax.tree.flatten(values)
+    if report._is_entrywise and not report.maps:
+        margins = accuracy.margins
+        numbers = [own.astype(int) for own in jax.tree.leaves(report._axis_numbers())]
+        found = [(margins.mean[i], margins.sd[i], margins.shift[i]) for i in numbers]
+    else:
+        if report.sampled is None:
+            fine = [weighted.moments(jnp.moveaxis(x[0], 0, -1), log_weights[0]) for x in leaves]
+        else:
+            fine = report.grid.moments(report.apply_maps)
+        coarse = report.grid.coarser().moments(report.apply_maps) if what == "error" else fine
+        found = [(a.mean, a.sd, b.mean - a.mean) for a, b in zip(fine, coarse, strict=True)]
+
+    def error(mean: Array, sd: Array, shift: Array) -> Array:
+        rounding = jnp.finfo(mean.dtype).eps * abs(mean) + accuracy.rounding * sd
+        return abs(shift) + accuracy.cut_shift * sd + rounding
+
+    leaves = [getattr(Estimates(*own[:2], error(*own)), what) for own in found]
+    return jax.tree.unflatten(structure, leaves)
+
+
+@jax.jit
+def _quantiles(report: Quadrature, q: Array, others: PyTree) -> PyTree:
+    jobs = zip(report.grid.axes, report.marginals, strict=True)
+    rows = jnp.stack([axis.quantile(mass, q) for axis, mass in jobs], -1)
+
+    def of_leaf(numbers: np.ndarray, other: Any) -> jax.Array:
+        return other if (numbers < 0).any() else rows[..., numbers.astype(int)]
+
+    numbers = report._axis_numbers()
+    return jax.tree.map(of_leaf, numbers, numbers if others is None else others)
+
+
+@jax.jit
+def _scatter(report: Quadrature, log_weights: Array) -> tuple[PyTree, jax.Array]:
+    """Weighted points spread within the cells, for what has no axis to interpolate along."""
+    copies = -(-_FEWEST_SCATTERED // log_weights.size)
+    indices = jnp.tile(jnp.arange(log_weights.size), copies)
+    values = report.take(Cloud(None, None), fast_key(jax.random.key(0)), indices)
+    return jax.tree.map(lambda x: x[None], values), log_weights[:, indices] - jnp.log(copies)
+
+
+@jax.jit
+def _marginal_density(axis: Any, mass: jax.Array) -> tuple[jax.Array, jax.Array]:
+    values, log_weights = axis.points(jnp.arange(axis.count))
+    density = mass if isinstance(axis, Listed) else mass / jnp.exp(log_weights)
+    rising = values[0] <= values[-1]
+    return jnp.where(rising, values, values[::-1]), jnp.where(rising, density, density[::-1])

@@ -1,0 +1,129 @@
+"""What importance and rejection sampling share: the evidence, checks and derivatives that come
+from the ratios of target to proposal."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.approximate.mixture import Weighed
+from jaxmc.derivatives import detached
+from jaxmc.diagnostics.columns import Array
+from jaxmc.draws.entries import Entries, rounded_density
+from jaxmc.draws.report import Report
+from jaxmc.model.batch import map_points, points_first, points_last, tangents_where_weighty
+from jaxmc.model.target import Target
+from jaxmc.trees import PyTree, pytree
+
+_MOST_FAILED = 1e-3  # For each effective draw.
+_MOST_UNCOVERED = 5e-3
+_CHECKED_DRAWS = 128
+
+
+@pytree
+class Tally:
+    """Sums over all proposals, with ratios in units of the largest."""
+
+    count: Array
+    peak: Array  # The largest log-ratio.
+    total: Array
+    squares: Array
+    failed: Array
+    height: Array  # The highest log-density.
+
+    @classmethod
+    def empty(cls) -> "Tally":
+        zero, never = jnp.zeros(()), jnp.full((), -jnp.inf, float)
+        return cls(zero, never, zero, zero, zero, never)
+
+    def add(self, weighed: Weighed, new: Array = True) -> "Tally":
+        log_ratio = jnp.where(new, weighed.log_ratio, -jnp.inf)
+        peak = jnp.maximum(self.peak, log_ratio.max())
+        unit = jnp.where(peak > -jnp.inf, peak, 0)
+        ratios, old = jnp.exp(log_ratio - unit), jnp.exp(self.peak - unit)
+        return Tally(
+            self.count + jnp.broadcast_to(new, log_ratio.shape).sum(dtype=float),
+            peak,
+            self.total * old + ratios.sum(),
+            self.squares * old**2 + (ratios**2).sum(),
+            self.failed + (weighed.failed & new).sum(dtype=float),
+            jnp.maximum(self.height, jnp.where(ratios > 0, weighed.log_density, -jnp.inf).max()),
+        )
+
+    @property
+    def effective_size(self) -> Array:
+        return self.total**2 / self.squares
+
+    def evidence(self) -> tuple[jax.Array, jax.Array]:
+        log_evidence = self.peak + jnp.log(self.total / self.count)
+        variance = jnp.maximum(self.count / self.effective_size - 1, 0) / (self.count - 1)
+        rounding = jnp.finfo(variance.dtype).eps * (abs(self.height) + 10)
+        return log_evidence, jnp.sqrt(variance) + rounding
+
+
+@pytree
+class Ratios(Report):
+    log_evidence: Array
+    log_evidence_error: Array
+    tally: Tally
+    uncovered: Array
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.log_evidence)
+
+    def evidence(self) -> tuple[Array, Array]:
+        return self.log_evidence, self.log_evidence_error
+
+    def failure(self) -> str | None:
+        """Why one run has no answer at all, if it has none."""
+        tally = self.tally
+        if tally.peak > -np.inf:
+            return None
+        return (
+            f"The target's density is zero or NaN at all {tally.count:,.0f} proposals "
+            f"({tally.failed:,.0f} NaN), a rate of 0. Check the supports and the data, and give a "
+            "proposal that overlaps the posterior."
+        )
+
+    def problems(self, values: PyTree, stats: PyTree) -> list[str]:
+        if failure := self.failure():
+            return [failure]
+        return [*self._doubts(), *_rounded_values(values)]
+
+    def _doubts(self) -> Iterator[str]:
+        tally = self.tally
+        if tally.failed > _MOST_FAILED * tally.effective_size:
+            yield (
+                f"The log-density is NaN or +inf, or a parameter rounds onto its bound, at "
+                f"{tally.failed:,.0f} of {tally.count:,.0f} proposals, which got no weight. Where "
+                "the density is zero, return -inf or declare the bound; else mend the overflow."
+            )
+        if self.uncovered > _MOST_UNCOVERED:
+            yield (
+                "The posterior has mass where the proposal has none, and that part is missing "
+                "from the draws and the evidence. Widen the proposal, or leave it out."
+            )
+        if tally.total < tally.count:  # Equal ratios lose nothing to rounding.
+            yield from rounded_density(tally.height)
+
+
+def with_derivatives(
+    target: Target, values: PyTree, log_weights: jax.Array
+) -> tuple[PyTree, jax.Array, jax.Array]:
+    """The same draws and normalized weights, and zero to add to the evidence, all as functions of
+    the target: draws hold still in unconstrained space, and their weights follow the density."""
+
+    def at(free: jax.Array) -> tuple[PyTree, jax.Array]:
+        return target.space.constrain(free)[0], target.unconstrained_log_density(free)
+
+    free = map_points(detached(target.space).unconstrain, points_last(values))
+    moves, scores = tangents_where_weighty(at, free, log_weights)
+    gain = jax.nn.logsumexp(log_weights + scores) - jax.nn.logsumexp(log_weights)
+    return jax.tree.map(jnp.add, values, points_first(moves)), log_weights + scores - gain, gain
+
+
+def _rounded_values(values: PyTree) -> Iterator[str]:
+    entries = Entries(jax.tree.map(lambda x: x[:, :_CHECKED_DRAWS], values))
+    yield from entries.rounded(entries.resolution())
