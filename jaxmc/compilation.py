@@ -31,6 +31,27 @@ def stored(x: jax.Array) -> jax.Array:
     return x / jnp.minimum(abs(x) + 1, 1)
 
 
+def apart(function: Callable[..., PyTree], *arguments: jax.Array) -> PyTree:
+    """`function(*arguments)`, with the arguments and the results each computed once.
+
+    On a CPU, XLA would repeat them inside every fusion that uses them, unless they are behind a
+    branch that it cannot see is always taken.
+    """
+    if not on_cpu():
+        return function(*arguments)
+
+    def never(*arguments: jax.Array) -> PyTree:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
+
+    always = arguments[0].ravel()[0].astype(jnp.uint32) | 1 > 0
+    return jax.lax.cond(always, function, never, *arguments)
+
+
+def top_k(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """In float32. On a CPU, XLA sorts everything for other types, or if it can simplify a use."""
+    return jax.lax.optimization_barrier(tuple(jax.lax.top_k(x.astype(jnp.float32), count)))
+
+
 def light_jit(*static_argnames: str) -> Callable[[Function], Function]:
     """`jit` for a program that runs only a few times.
 

@@ -1,4 +1,4 @@
-"""Standard normal draws that stay fast under `vmap` on a CPU.
+"""Standard normal and uniform draws that stay fast on a CPU, under `vmap` too.
 
 Each block of the generator gives two draws, and chains lie along the last axis while they are made.
 """
@@ -9,7 +9,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from jaxmc.compilation import on_cpu, stored
+from jaxmc.compilation import apart, stored
 from jaxmc.randomness import fast_key, uniform_pair
 from jaxmc.trees import Key
 
@@ -25,6 +25,17 @@ def standard_normal(key: Key, shape: tuple[int, ...]) -> jax.Array:
     return _rows(size, *words).reshape(shape)
 
 
+def two_uniforms(key: Key, count: int) -> tuple[jax.Array, jax.Array]:
+    """Two arrays of open uniforms for the price of one."""
+    index = jnp.arange(count, dtype=jnp.uint32)
+
+    def make(high: jax.Array, low: jax.Array) -> jax.Array:
+        return jax.lax.complex(*uniform_pair(high, low, index, jnp.uint32(_PURPOSE + 1)))
+
+    pairs = apart(make, *jax.random.key_data(fast_key(key)))
+    return pairs.real, pairs.imag
+
+
 def _rows(size: int, high: jax.Array, low: jax.Array) -> jax.Array:
     """`size` draws, along a last axis, for each key of a batch."""
 
@@ -33,16 +44,8 @@ def _rows(size: int, high: jax.Array, low: jax.Array) -> jax.Array:
         # Short groups of keys keep the transposition that follows within the cache.
         group = high.size if high.size % _GROUP else _GROUP
         words = [x.reshape(-1, 1, group if group >= _VECTOR_LENGTH else 1) for x in (high, low)]
-        make = partial(_pairs, -(-size // 2))
-        if on_cpu():
-            # XLA fuses one output at a time, so two share a block only as a complex number, and
-            # only behind a branch that it cannot see is always taken.
-            def never(*words: jax.Array) -> jax.Array:
-                return jnp.zeros_like(jax.eval_shape(make, *words))
-
-            pairs = jax.lax.cond(high.ravel()[0] | 1 > 0, make, never, *words)
-        else:
-            pairs = make(*words)
+        # XLA fuses one output at a time, so two share a block only as a complex number.
+        pairs = apart(partial(_pairs, -(-size // 2)), *words)
         both = jnp.concatenate([pairs.real, pairs.imag], axis=1)
         return both[:, :size].mT.reshape(*high.shape, size)
 

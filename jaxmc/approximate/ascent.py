@@ -15,6 +15,8 @@ from jaxmc.trees import select
 
 Density: TypeAlias = Callable[[jax.Array], jax.Array]
 
+NO_CURVATURE = 1e-3
+
 _ROUNDS = 12
 _ITERATIONS = 200
 _LEVEL_GRADIENT = 1e-2  # From here a Newton step does better.
@@ -54,13 +56,17 @@ def climb(density: Density, start: jax.Array, largest_array: int) -> Peak:
         moved = free + factor @ (root @ step)
         # Close to the mode, rounding hides the gain from a line search and not from the gradient.
         improved = density(moved)
+        improved = jnp.where(improved < jnp.inf, improved, -jnp.inf)
         free, value = select(
             improved >= value - 1e-2 - 8 * eps * abs(value), (moved, improved), (free, value)
         )
         change = jnp.where(curvature > 0, abs(hessian - identity).max(), jnp.inf)
         direction, factor = abs(factor @ direction) / _widths(factor), factor @ root
+        # Stretching a flat direction turns its curvature into noise of either sign.
+        was_flat = (abs(last.curvature) < NO_CURVATURE) & last.is_level
+        softest = select(was_flat, (last.curvature, last.direction), (curvature, direction))
         kept = jnp.where(curvature > _SOFTEST, factor, last.factor)
-        peak = Peak(free, value, kept, jnp.linalg.norm(step), change, curvature, direction)
+        peak = Peak(free, value, kept, jnp.linalg.norm(step), change, *softest)
         progress = (value > last.log_density + 1e-2) | (change < last.change / 2)
         return count + 1, jnp.where(progress, 0, stalled + 1), factor, peak
 
@@ -110,7 +116,7 @@ def _lbfgs(density: Density, origin: jax.Array, factor: jax.Array) -> tuple[jax.
 
 
 def _inverse_root(hessian: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The factor of the inverse of |hessian|, its least scaled eigenvalue, and that one's vector."""
+    """The factor of the inverse of |hessian|, its least scaled eigenvalue, and its vector."""
     broken = ~jnp.isfinite(hessian).all()
     hessian = jnp.where(broken, jnp.eye(len(hessian)), hessian)
     diagonal = abs(jnp.diag(hessian))

@@ -63,11 +63,12 @@ class Approximate(Report):
             not (faults.max() < 1 and self.log_evidence_error < _LARGEST_EVIDENCE_ERROR)
             and not found
         ):
+            worst = self.names[faults.argmax()]
             found.append(
-                f"The posterior is far from Gaussian, most of all in {self.names[faults.argmax()]}: "
-                f"a mean may be off by {self.shift:.2g} sd, an sd by a factor of {ratios.max():.2g} "
-                f"and the log evidence by {self.log_evidence_error:.2g}. Correct it with "
-                "mc.importance, or use mc.sample."
+                f"The posterior is far from Gaussian, most of all in {worst}: a mean may be off "
+                f"by {self.shift:.2g} sd, an sd by a factor of {ratios.max():.2g} and the log "
+                f"evidence by {self.log_evidence_error:.2g}. Correct it with mc.importance, or "
+                "use mc.sample."
             )
         if values is not None:
             entries = Entries(values)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.approximate.ascent import Peak, derivatives
+from jaxmc.approximate.ascent import NO_CURVATURE, Peak, derivatives
 from jaxmc.approximate.gaussian import Gaussian, checked
 from jaxmc.approximate.modes import (
     Modes,
@@ -21,9 +21,8 @@ from jaxmc.derivatives import detached, tangent_only
 from jaxmc.dist.multivariate import MultivariateNormal
 from jaxmc.failure import InferenceError, warn_of
 from jaxmc.model.target import Target, as_target
-from jaxmc.trees import PyTree, is_traced, list_names
+from jaxmc.trees import PyTree, is_traced
 
-_NO_CURVATURE = 1e-3
 _COARSEST = 0.1  # The gap between floats, in sds of one coordinate given the others.
 
 
@@ -42,7 +41,7 @@ def laplace(target: Target, *, init: PyTree = None) -> Gaussian:
     require_few_coordinates(as_target(target), "mc.laplace")
     if (discrete := discrete_coordinates(target)).any():
         raise ValueError(
-            f"mc.laplace needs continuous parameters, but {_named(target, discrete)} is discrete. "
+            f"mc.laplace needs continuous parameters, but {target.space.named(discrete)} is discrete. "
             "Sum it out, or use mc.grid, mc.importance or mc.sample."
         )
     start = None if init is None else target.space.unconstrain(target.space.as_start(init))
@@ -50,7 +49,7 @@ def laplace(target: Target, *, init: PyTree = None) -> Gaussian:
     fit, peak, coarse = _laplace(target, modes, differentiable=is_traced(target))
     if not is_traced(known := detached(fit)):
         if np.isnan(known.log_evidence):
-            raise InferenceError(_explain(*detached((target, peak)), np.asarray(coarse)))
+            raise InferenceError(_explain(detached(target), detached(peak), np.asarray(coarse)))
         warn_of(known.problems)
     return fit
 
@@ -95,7 +94,7 @@ def _unresolved(peak: Peak) -> jax.Array:
 
 def _explain(target: Target, peak: Peak, coarse: np.ndarray) -> str:
     place = describe(target.space.constrain(peak.free)[0])
-    along = _named(target, np.asarray(~(peak.direction < peak.direction.max() / 4)))
+    along = target.space.named(np.asarray(~(peak.direction < peak.direction.max() / 4)))
     if peak.log_density == np.inf:
         return f"The density grows without bound toward {place}. Check that it is proper."
     if not np.isfinite(peak.log_density):
@@ -108,14 +107,14 @@ def _explain(target: Target, peak: Peak, coarse: np.ndarray) -> str:
             f"The search did not converge: the derivatives are not finite at {place}. The density "
             "may be unbounded there, or have a jnp.where whose unused branch is NaN."
         )
-    if peak.curvature < -_NO_CURVATURE:
+    if peak.curvature < -NO_CURVATURE:
         return (
             f"There is no mode at {place}: the density curves upward along {along}, as on a "
             "saddle. Check that the posterior is proper, or pass init=."
         )
-    if coarse.any() or (peak.curvature < _NO_CURVATURE and peak.is_level):
+    if coarse.any() or (peak.curvature < NO_CURVATURE and peak.is_level):
         return (
-            f"The density is flat along {_named(target, coarse) or along} at {place}, or too "
+            f"The density is flat along {target.space.named(coarse) or along} at {place}, or too "
             f"narrow across it for {target.space.dtype}. If the data do not identify these, give "
             "them proper priors; if they do, centre the predictors or enable 64 bits."
         )
@@ -124,7 +123,3 @@ def _explain(target: Target, peak: Peak, coarse: np.ndarray) -> str:
         "changing. The density may be flat or unbounded that way, or have its mode at a kink or "
         "at a bound that its support does not declare. mc.grid and mc.importance need no mode."
     )
-
-
-def _named(target: Target, coordinates: np.ndarray) -> str:
-    return list_names(list(dict.fromkeys(np.array(target.space.coordinate_names())[coordinates])))

@@ -109,11 +109,7 @@ def check_starts(kernel: Kernel, points: Point, given: bool) -> None:
     target = kernel.target
     assert target is not None
     free, log_density, gradient = jax.tree.map(np.asarray, points)
-    names = np.array(target.space.coordinate_names())
-
-    def listed(mask: np.ndarray) -> str:
-        return list_names(list(dict.fromkeys(names[mask])))
-
+    listed = target.space.named
     failed = np.flatnonzero(~np.isfinite(log_density))
     if len(failed):
         chain = failed[0]

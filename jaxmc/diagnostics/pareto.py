@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc.compilation import top_k
 from jaxmc.dist.base import as_array
 
 _FEWEST_IN_TAIL = 5
@@ -67,9 +68,8 @@ def _of_rows(log_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _largest(x: jax.Array, count: int) -> jax.Array:
     """The indices of the largest entries, from the largest down."""
     if x.dtype == jnp.float32:
-        return jax.lax.top_k(x, count)[1]
-    # On a CPU only float32 has a partial sort.
-    which = jax.lax.top_k((x - x.max()).astype(jnp.float32), count)[1]
+        return top_k(x, count)[1]
+    which = top_k(x - x.max(), count)[1]
     return which[jnp.argsort(-x[which])]
 
 

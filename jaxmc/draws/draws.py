@@ -66,7 +66,7 @@ class Draws:
 
     @property
     def log_evidence_error(self) -> jax.Array:
-        """The standard error of `log_evidence`; for a grid or an approximation, its likely error."""
+        """The standard error of `log_evidence`; of a grid or an approximation, its error."""
         return self.report.evidence()[1]
 
     @property

@@ -41,7 +41,7 @@ class Entries:
         return list_names([self.names[i] for i in which])
 
     def resolution(self, sd: np.ndarray | None = None) -> np.ndarray:
-        """The gap between neighbouring floats, in each entry's `sd`; by default that of its draws."""
+        """The gap between neighbouring floats, in each entry's `sd`; by default its draws' sd."""
         sd = map_columns(columns.sd, *self.columns) if sd is None else sd
         with np.errstate(all="ignore"):
             gaps = np.concatenate([columns.resolution(x, np.ones(())) for x in self.columns])

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.compilation import top_k
 from jaxmc.diagnostics.columns import Array
 from jaxmc.diagnostics.weighted import normalize
 from jaxmc.draws.cloud import Cloud
@@ -77,7 +78,7 @@ def distinct(key: Key, log_weights: jax.Array, count: int) -> jax.Array:
     """Priority sampling (Ohlsson 1998): chances in proportion to the weights, up to certainty."""
     priority_key, order_key = jax.random.split(key)
     luck = -jnp.log(open_uniform(priority_key, log_weights.shape))
-    best = jax.lax.top_k((log_weights - log_weights.max() + luck).astype(jnp.float32), count)[1]
+    best = top_k(log_weights - log_weights.max() + luck, count)[1]
     return best[_shuffled(order_key, count)]
 
 
@@ -97,7 +98,7 @@ def resample(
     misplaced = 0.0 if replace else jnp.maximum(jnp.exp(fixed) - 1 / count, 0).sum()
     # Equal weights still carry the derivative of each draw's chance.
     equal = jnp.where(jnp.isfinite(fixed), log_weights - fixed, 0)[indices]
-    return *jax.tree.map(lambda x: x[None], (values, equal)), jnp.asarray(misplaced, float)
+    return jax.tree.map(lambda x: x[None], values), equal[None], jnp.asarray(misplaced, float)
 
 
 def _shuffled(key: Key, count: int) -> jax.Array:

@@ -15,19 +15,21 @@ from jaxmc.draws.chains import FEWEST_EFFECTIVE_DRAWS
 from jaxmc.draws.draws import Draws
 from jaxmc.failure import whole_number
 from jaxmc.integrate.deliver import deliver
-from jaxmc.integrate.proposals import Source, batch_length, source_of
-from jaxmc.integrate.ratios import Ratios, Tally, with_derivatives
+from jaxmc.integrate.proposals import Fitted, Source, batch_length, source_of
+from jaxmc.integrate.ratios import Ratios, Tally, coarseness, with_derivatives
 from jaxmc.model.batch import even_blocks, points_first, points_last
 from jaxmc.model.target import Target, as_target
 from jaxmc.randomness import as_key, fast_key
-from jaxmc.trees import Key, PyTree, is_traced, pytree
+from jaxmc.trees import Key, PyTree, is_traced, pytree, static
 
 _LARGEST_K = 0.7
+_FEWEST_SQUARES = 20  # The sum of the squared weights, over the largest of them.
 
 
 @pytree
 class Importance(Ratios):
     pareto_k: Array
+    is_fitted: bool = static()
 
     def caption(self, num_chains: int, num_draws: int, stats: PyTree) -> str:
         return f"{num_draws:,} weighted draws; Pareto k {np.max(self.pareto_k):.2f}."
@@ -37,7 +39,12 @@ class Importance(Ratios):
         # Above 0.5 the variance is infinite; k̂ has a standard error of 1.5 over this root.
         noise = 1.5 / math.sqrt(pareto.tail_length(count))
         limit = min(0.5 + 2 * noise, _LARGEST_K)
-        if self.pareto_k > limit and count / self.tally.total > 2:
+        # k̂ has no scale, so it can be high where the largest weight is harmless. The fitted
+        # proposal has tails that bound the weights, and is doubted only once that one matters.
+        matters = (
+            self.tally.squares < _FEWEST_SQUARES if self.is_fitted else count > 2 * self.tally.total
+        )
+        if self.pareto_k > limit and matters:
             yield (
                 f"A few draws have most of the weight (Pareto k {self.pareto_k:.2f}, above "
                 f"{limit:.2f}), so estimates and their errors cannot be trusted. The proposal is "
@@ -97,10 +104,13 @@ def _importance(
     (values, log_ratios), tally = jax.lax.fori_loop(0, -(-count // length), add_block, empty)
     log_weights, pareto_k, _ = pareto.smooth(log_ratios)
     uncovered = proposal.uncovered(probe_key, fixed, points_last(values), log_ratios)
+    gaps = coarseness(fixed, values, log_ratios)
     log_evidence, error = tally.evidence()
     if differentiable:
         values, log_weights, gain = with_derivatives(target, values, log_weights)
         log_evidence += gain
     values, log_weights = jax.tree.map(lambda x: x[None], (values, log_weights))
-    report = Importance(log_evidence, error, tally, uncovered, pareto_k)
+    report = Importance(
+        log_evidence, error, tally, uncovered, gaps, pareto_k, isinstance(proposal, Fitted)
+    )
     return Draws(values, report=report, weighting=log_weights)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.approximate.adaptive import fit_mixture
 from jaxmc.approximate.gaussian import Gaussian
-from jaxmc.approximate.mixture import Mixture, Weighed, fit_mixture, propose, weigh
+from jaxmc.approximate.mixture import Mixture, Weighed, propose, weigh
 from jaxmc.approximate.modes import discrete_coordinates, require_few_coordinates
 from jaxmc.derivatives import detached
 from jaxmc.diagnostics import weighted
@@ -108,14 +109,16 @@ def source_of(
         return Fitted(fit_mixture(key, detached(target)))
     if adapt and isinstance(proposal, Gaussian) and _same_space(proposal, target):
         return Fitted(fit_mixture(key, *detached((target, proposal.unconstrained))))
-    if all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(proposal)):
+    if all(
+        isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in jax.tree.leaves(proposal)
+    ):
         return Given(proposal)
     return freeze(proposal, target, count)  # It may change between calls where JAX cannot see.
 
 
 def batch_length(target: Target) -> int:
     """Proposals need several arrays each, and `map_points` takes care of a large density."""
-    return block_length(4 * target.space.size)
+    return block_length(16 * target.space.size)
 
 
 def freeze(proposal: PyTree, target: Target, count: int) -> Frozen:

@@ -9,16 +9,19 @@ import numpy as np
 
 from jaxmc.approximate.mixture import Weighed
 from jaxmc.derivatives import detached
+from jaxmc.diagnostics import weighted
 from jaxmc.diagnostics.columns import Array
-from jaxmc.draws.entries import Entries, rounded_density
+from jaxmc.draws.entries import COARSEST_POSITION, Entries, rounded_density
 from jaxmc.draws.report import Report
 from jaxmc.model.batch import map_points, points_first, points_last, tangents_where_weighty
+from jaxmc.model.discrete import Discrete
 from jaxmc.model.target import Target
 from jaxmc.trees import PyTree, pytree
 
 _MOST_FAILED = 1e-3  # For each effective draw.
 _MOST_UNCOVERED = 5e-3
-_CHECKED_DRAWS = 128
+_CHECKED_DRAWS = 2**14
+_FEWEST_CHECKED = 5
 
 
 @pytree
@@ -31,11 +34,12 @@ class Tally:
     squares: Array
     failed: Array
     height: Array  # The highest log-density.
+    lowest: Array  # The lowest that is finite.
 
     @classmethod
     def empty(cls) -> "Tally":
         zero, never = jnp.zeros(()), jnp.full((), -jnp.inf, float)
-        return cls(zero, never, zero, zero, zero, never)
+        return cls(zero, never, zero, zero, zero, never, -never)
 
     def add(self, weighed: Weighed, new: Array = True) -> "Tally":
         log_ratio = jnp.where(new, weighed.log_ratio, -jnp.inf)
@@ -49,6 +53,7 @@ class Tally:
             self.squares * old**2 + (ratios**2).sum(),
             self.failed + (weighed.failed & new).sum(dtype=float),
             jnp.maximum(self.height, jnp.where(ratios > 0, weighed.log_density, -jnp.inf).max()),
+            jnp.minimum(self.lowest, jnp.where(ratios > 0, weighed.log_density, jnp.inf).min()),
         )
 
     @property
@@ -68,6 +73,7 @@ class Ratios(Report):
     log_evidence_error: Array
     tally: Tally
     uncovered: Array
+    coarseness: Array
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -90,7 +96,10 @@ class Ratios(Report):
     def problems(self, values: PyTree, stats: PyTree) -> list[str]:
         if failure := self.failure():
             return [failure]
-        return [*self._doubts(), *_rounded_values(values)]
+        found = list(self._doubts())
+        if (self.coarseness > COARSEST_POSITION).any():
+            found += Entries(values).rounded(self.coarseness)
+        return found
 
     def _doubts(self) -> Iterator[str]:
         tally = self.tally
@@ -105,7 +114,7 @@ class Ratios(Report):
                 "The posterior has mass where the proposal has none, and that part is missing "
                 "from the draws and the evidence. Widen the proposal, or leave it out."
             )
-        if tally.total < tally.count:  # Equal ratios lose nothing to rounding.
+        if tally.lowest < tally.height:  # A constant loses nothing to rounding.
             yield from rounded_density(tally.height)
 
 
@@ -124,6 +133,16 @@ def with_derivatives(
     return jax.tree.map(jnp.add, values, points_first(moves)), log_weights + scores - gain, gain
 
 
-def _rounded_values(values: PyTree) -> Iterator[str]:
-    entries = Entries(jax.tree.map(lambda x: x[:, :_CHECKED_DRAWS], values))
-    yield from entries.rounded(entries.resolution())
+def coarseness(target: Target, values: PyTree, log_weights: jax.Array) -> jax.Array:
+    """For each continuous entry, the gap between floats in sds, if the first draws can tell."""
+    values, log_weights = jax.tree.map(lambda x: x[:_CHECKED_DRAWS], (values, log_weights))
+    gaps = []
+    for (_, support), x in zip(
+        target.space.supports, jax.tree.leaves(points_last(values)), strict=True
+    ):
+        _, mean, sd = weighted.moments(x, log_weights)
+        is_continuous = support.varies & (not isinstance(support, Discrete))
+        gaps.append(jnp.where(is_continuous, jnp.spacing(abs(mean)) / sd, 0).ravel())
+    return jnp.where(
+        weighted.effective_size(log_weights) > _FEWEST_CHECKED, jnp.concatenate(gaps), 0
+    )

@@ -16,10 +16,11 @@ from jaxmc.draws.resampling import first_true
 from jaxmc.failure import whole_number
 from jaxmc.integrate.deliver import deliver
 from jaxmc.integrate.proposals import Source, batch_length, source_of
-from jaxmc.integrate.ratios import Ratios, Tally, with_derivatives
+from jaxmc.integrate.ratios import Ratios, Tally, coarseness, with_derivatives
 from jaxmc.model.batch import points_first
 from jaxmc.model.target import Target, as_target
-from jaxmc.randomness import as_key, fast_key, open_uniform
+from jaxmc.normals import two_uniforms
+from jaxmc.randomness import as_key, fast_key
 from jaxmc.trees import Key, PyTree, is_traced, pytree
 
 _MARGIN = math.log(1.1)
@@ -146,7 +147,8 @@ def _rejection(
         rounding = _ROUNDING + 4 * jnp.finfo(tally.peak.dtype).eps * abs(tally.height)
         breach = tally.peak - rounding > state.log_bound
         bound = jnp.where(breach, tally.peak + _MARGIN, state.log_bound)
-        accepted = open_uniform(accept_key, (length,)) < jnp.exp(weighed.log_ratio - bound)
+        uniforms = jnp.concatenate(two_uniforms(accept_key, -(-length // 2)))[:length]
+        accepted = uniforms < jnp.exp(weighed.log_ratio - bound)
         order, start = first_true(accepted, length), jnp.where(breach, 0, state.accepted)
         values = jax.tree.map(
             lambda whole, part: jax.lax.dynamic_update_slice_in_dim(
@@ -183,6 +185,7 @@ def _rejection(
     probed = jax.tree.map(lambda x: jnp.moveaxis(x[:enough], 0, -1), end.values)
     equal = jnp.where(jnp.arange(enough) < end.accepted, 0.0, -jnp.inf)
     uncovered = proposal.uncovered(probe_key, fixed, probed, equal)
+    gaps = coarseness(fixed, points_first(probed), equal)
     log_evidence, error = end.tally.evidence()
     log_evidence, log_weights = jnp.where(complete, log_evidence, jnp.nan), None
     if differentiable:
@@ -190,9 +193,9 @@ def _rejection(
             target, values, jnp.full(count, -math.log(count), float)
         )
         log_evidence += gain
-    rate = _expected_accepts(end) / end.tally.count
+    rate = jnp.minimum(_expected_accepts(end) / end.tally.count, 1)
     report = Rejection(
-        log_evidence, error, end.tally, uncovered, end.log_bound, rate, end.raises, complete
+        log_evidence, error, end.tally, uncovered, gaps, end.log_bound, rate, end.raises, complete
     )
     values, log_weights = jax.tree.map(lambda x: x[None], (values, log_weights))
     return Draws(values, report=report, weighting=log_weights)

@@ -12,8 +12,8 @@ from jaxmc.model.lanes import run_chains_last
 from jaxmc.model.program import trace
 from jaxmc.trees import PyTree, select
 
-_CPU_NUMBERS = 2**17
-_CPU_LENGTHS = (16, 2**14)
+_CPU_NUMBERS = 2**19
+_CPU_LENGTHS = (16, 2**16)
 _ACCELERATOR_NUMBERS = 2**26
 _ACCELERATOR_LENGTHS = (1, 2**22)
 _NEGLIGIBLE = 200  # A point this far below the highest log-density has no weight in any precision.

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxmc.model.data import is_list_of_numbers
 from jaxmc.model.supports import Support, is_support
-from jaxmc.trees import PyTree, entry_name, is_traced, named_leaves, pytree, static
+from jaxmc.trees import PyTree, entry_name, is_traced, list_names, named_leaves, pytree, static
 
 
 @pytree
@@ -19,7 +20,7 @@ class Space:
     params: PyTree
     dtype: np.dtype = static()
 
-    @property
+    @cached_property
     def supports(self) -> list[tuple[str, Support]]:
         return named_leaves(self.params, is_support)
 
@@ -62,6 +63,10 @@ class Space:
             for name, support in self.supports
             for i in range(support.size)
         ]
+
+    def named(self, coordinates: np.ndarray) -> str:
+        """The names of the coordinates in a mask, for a message."""
+        return list_names(list(dict.fromkeys(np.array(self.coordinate_names())[coordinates])))
 
     def as_position(self, position: PyTree, num_chains: int | None = None) -> PyTree:
         """Cast a user's position and check its shapes. With `num_chains`, give it a chain axis."""

@@ -12,7 +12,6 @@ from jaxmc.diagnostics.columns import Array
 from jaxmc.draws.entries import COARSEST_POSITION, rounded_density, rounded_position
 from jaxmc.integrate.quadrature.axes import Axis, Bounded, Listed
 from jaxmc.integrate.quadrature.sweep import Grid, Sums
-from jaxmc.trees import list_names
 
 _EDGE_SLABS = 32
 _MOST_CUT = 1e-3
@@ -62,25 +61,18 @@ class Accuracy(NamedTuple):
 
     def is_resolved(self, tolerance: float) -> bool:
         """Or beyond what more points could mend."""
-        if self.margins.cut[:, 1].max() > _MOST_CUT_VARIANCE or self.rounding > tolerance:
+        if self.margins.cut[:, 1].max() > _MOST_CUT_VARIANCE or not self.rounding < tolerance:
             return True
         return bool(
             self.disagreement().max() < tolerance and self.margins.heaviest.max() < _HEAVIEST_CELL
         )
 
     def problems(self, grid: Grid) -> Iterator[str]:
-        margins, names = self.margins, np.array(grid.target.space.coordinate_names())
+        margins = self.margins
 
         def named(mask: np.ndarray) -> str:
-            return list_names(list(dict.fromkeys(names[mask])))
+            return grid.target.space.named(mask) if mask.any() else ""
 
-        rounded = [*rounded_density(self.log_evidence)]
-        with np.errstate(all="ignore"):
-            gaps = np.spacing(abs(margins.mean)) / margins.sd
-        rounded += rounded_position(
-            named((gaps > COARSEST_POSITION) & (margins.heaviest > 0) & (margins.sd > 0))
-        )
-        yield from rounded
         if self.beside_failure * max(grid.counts) > _MOST_BESIDE_FAILURE:
             yield (
                 "The log-density is NaN or +inf at points beside the posterior's mass, which got "
@@ -90,8 +82,17 @@ class Accuracy(NamedTuple):
         is_cut = (margins.cut[:, 0] > _MOST_CUT) | (margins.cut[:, 1] > _MOST_CUT_VARIANCE)
         for i, end in np.argwhere(is_cut):
             yield _edge_problem(
-                names[i], grid.axes[i], end, margins.ends[i, end], margins.cut[i, 0, end]
+                grid.target.space.coordinate_names()[i],
+                grid.axes[i],
+                end,
+                margins.ends[i, end],
+                margins.cut[i, 0, end],
             )
+        yield from rounded_density(self.log_evidence)
+        # One cell with all the mass has no spread, which says nothing about rounding.
+        is_spread = (margins.heaviest > 0) & (margins.heaviest < _HEAVIEST_CELL)
+        coarse = np.spacing(abs(margins.mean)) > COARSEST_POSITION * margins.sd
+        yield from rounded_position(named(coarse & is_spread))
         if spiked := named(margins.heaviest > _HEAVIEST_CELL):
             yield (
                 f"One cell holds {margins.heaviest.max():.0%} of the mass of {spiked}, so the peak "

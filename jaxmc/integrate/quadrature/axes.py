@@ -123,7 +123,7 @@ def by_parameter(space: Space, per_axis: list[Any]) -> list[tuple[Support, list[
 
 def position_of(space: Space, entries: list[jax.Array]) -> tuple[PyTree, Any]:
     """From one value of each axis; with the log Jacobian of supports that couple their entries."""
-    leaves, log_jacobian = [], 0
+    leaves, terms = [], []
     for support, own in by_parameter(space, entries):
         vector = jnp.asarray(own, support.dtype(space.dtype))
         value, term = (
@@ -132,5 +132,5 @@ def position_of(space: Space, entries: list[jax.Array]) -> tuple[PyTree, Any]:
             else support.constrain(vector)
         )
         leaves.append(value)
-        log_jacobian += term
-    return jax.tree.unflatten(jax.tree.structure(space.shapes), leaves), log_jacobian
+        terms.append(term)
+    return jax.tree.unflatten(jax.tree.structure(space.shapes), leaves), sum(terms)

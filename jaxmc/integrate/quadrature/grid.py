@@ -59,7 +59,7 @@ def grid(
     while True:
         found = None
         if modes is not None:
-            most = default_count(target.space) if points is not None else math.inf
+            most = default_count(target) if points is not None else math.inf
             found = _search(
                 *detached((target, layout.bounds)), modes, _trial_rules(target, layout, most)
             )

@@ -24,6 +24,9 @@ MOST_DEFAULT_POINTS = 3 * 10**8
 _MOST_ON_AXIS = 2**24
 _FEWEST_ON_AXIS = 4
 _DEFAULT_POINTS = (2048, 256, 64, 32, 22, 16)  # On each of 1, 2, ... continuous axes.
+_FEWEST_BY_DEFAULT = 32
+_DEFAULT_WORK = 3 * 10**7
+_MOST_SECONDS = 86_400
 _SECONDS = {"years": 3.156e7, "days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
@@ -53,7 +56,7 @@ def lay_out(target: Target, bounds: PyTree, points: Any, rule: type[Rule]) -> La
     layout = Layout(
         [_checked_bounds(*named, own) for named, own in zip(space.supports, limits, strict=True)],
         tuple(
-            _rule(space, *named, own, rule)
+            _rule(target, *named, own, rule)
             for named, own in zip(space.supports, counts, strict=True)
         ),
     )
@@ -61,20 +64,27 @@ def lay_out(target: Target, bounds: PyTree, points: Any, rule: type[Rule]) -> La
     return layout
 
 
-def default_count(space: Space) -> int:
-    continuous = sum(s.size for _, s in space.supports if not isinstance(s, Discrete))
-    return _DEFAULT_POINTS[min(continuous, len(_DEFAULT_POINTS)) - 1]
+def default_count(target: Target) -> int:
+    """On each continuous axis: fewer where there are more axes, or where each point costs more."""
+    supports = [support for _, support in target.space.supports]
+    continuous = max(sum(s.size for s in supports if not isinstance(s, Discrete)), 1)
+    sums = sum(s.size * math.log(len(s.values)) for s in supports if isinstance(s, Discrete))
+    affordable = math.exp((math.log(_DEFAULT_WORK / target.largest_array) - sums) / continuous)
+    usual = _DEFAULT_POINTS[min(continuous, len(_DEFAULT_POINTS)) - 1]
+    return min(usual, max(int(affordable), _FEWEST_BY_DEFAULT))
 
 
 def axes_of(space: Space, bounds: list[Any], rules: tuple[Rule, ...]) -> list[Axis]:
     """Those without bounds are left for `search` to place."""
+
+    one = jnp.ones(())
 
     def axis(support: Support, i: int, limits: Any, rule: Rule) -> Axis:
         if isinstance(support, Discrete):
             return Listed(jnp.asarray(support.values), rule)
         entry = support.entry(i) if isinstance(support, Range) else Real(())
         if limits is None:
-            return Stretched(*jnp.array([-1.0, 1, 0, 1]), entry, rule)
+            return Stretched(-one, one, 0 * one, one, entry, rule)
         low, high = jnp.clip(limits.reshape(2, -1)[:, i], *entry.limits)
         return Bounded(low, high, entry.inner_limits(high - low), rule)
 
@@ -86,18 +96,12 @@ def _per_parameter(what: str, given: PyTree, space: Space) -> list[Any]:
     """The item for each support. A dict may leave parameters out."""
 
     def items(params: PyTree, given: PyTree) -> list[Any]:
-        children, structure = jax.tree.flatten(params, lambda node: node is not params)
         if is_support(params):
             return [given]
-        if isinstance(params, Mapping) and isinstance(given, Mapping) and set(given) <= set(params):
-            given = structure.unflatten(
-                [
-                    given.get(path[0].key)
-                    for path, _ in jax.tree.leaves_with_path(
-                        params, lambda node: node is not params
-                    )
-                ]
-            )
+        structure: Any
+        children, structure = jax.tree.flatten(params, lambda node: node is not params)
+        if isinstance(params, dict) and isinstance(given, Mapping) and set(given) <= set(params):
+            given = params | dict.fromkeys(params) | dict(given)
         own = [None] * len(children) if given is None else structure.flatten_up_to(given)
         return [item for pair in zip(children, own, strict=True) for item in items(*pair)]
 
@@ -140,11 +144,11 @@ def _checked_bounds(name: str, support: Support, pair: Any) -> Any:
     return ends
 
 
-def _rule(space: Space, name: str, support: Support, count: Any, rule: type[Rule]) -> Rule:
+def _rule(target: Target, name: str, support: Support, count: Any, rule: type[Rule]) -> Rule:
     if isinstance(support, Discrete):
         return Midpoint(len(support.values))
     count = (
-        default_count(space) if count is None else whole_number("points", count, _FEWEST_ON_AXIS)
+        default_count(target) if count is None else whole_number("points", count, _FEWEST_ON_AXIS)
     )
     if count > _MOST_ON_AXIS:
         raise ValueError(f"An axis takes up to {_MOST_ON_AXIS:,} points; {name} has {count:,}.")
@@ -154,15 +158,15 @@ def _rule(space: Space, name: str, support: Support, count: Any, rule: type[Rule
 def _refuse_hopeless(target: Target, layout: Layout, most: int) -> None:
     pairs = zip(target.space.supports, layout.rules, strict=True)
     digits = sum(support.size * math.log10(rule.count) for (_, support), rule in pairs)
-    if digits <= math.log10(most):
-        return
     seconds = digits + math.log10(1e-9 * (4 + target.largest_array))
+    is_possible = digits <= math.log10(MOST_POINTS) and seconds <= math.log10(_MOST_SECONDS)
+    if is_possible and digits <= math.log10(most):
+        return
     unit = next(unit for unit, size in _SECONDS.items() if seconds > math.log10(size) or size == 1)
-    insist = "" if digits > math.log10(MOST_POINTS) else " To insist, pass points=."
     raise ValueError(
-        f"A grid over {target.space.size:,} coordinates would have {_power(digits)} points and take "
-        f"about {_power(seconds - math.log10(_SECONDS[unit]))} {unit} on a CPU; the limit is "
-        f"{most:.0e}. Use mc.sample, or mc.importance for the evidence.{insist}"
+        f"A grid over {target.space.size:,} coordinates would have {_power(digits)} points and "
+        f"take about {_power(seconds - math.log10(_SECONDS[unit]))} {unit} on a CPU. Use "
+        f"mc.sample, or mc.importance for the evidence.{' To insist, pass points=.' * is_possible}"
     )
 
 

@@ -34,7 +34,11 @@ def search(grid: Grid, modes: Modes) -> list[Axis]:
 
     def one_round(carry: Any) -> Any:
         count, _, axes = carry
-        marginals, axes, settled = replace(grid, axes=axes).sums().marginals, list(axes), True
+        marginals, axes, settled = (
+            replace(grid, axes=axes).sums().marginals,
+            list(axes),
+            jnp.array(True),
+        )
         for i in moving:
             axes[i], own = _refit(axes[i], marginals[i], sure[i])
             settled &= own

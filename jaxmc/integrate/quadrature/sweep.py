@@ -8,15 +8,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmc.compilation import on_cpu
+from jaxmc.compilation import apart
 from jaxmc.diagnostics import weighted
 from jaxmc.integrate.quadrature.axes import Axis, position_of
-from jaxmc.model.batch import map_points, tangents_where_weighty
+from jaxmc.model.batch import block_length, map_points, tangents_where_weighty
 from jaxmc.model.target import Target
 from jaxmc.trees import PyTree, pytree, static
 
-_CPU_BOX = 2**16
-_ACCELERATOR_BOX = 2**22
+_SMALLEST_BOX = 2**14
+_MOST_BOXES = 2**17
 
 
 class Cells(NamedTuple):
@@ -50,10 +50,9 @@ class Grid:
     @property
     def box(self) -> tuple[int, ...]:
         """Close to a cube, so that a box's marginals are few beside its cells."""
+        most = max(block_length(self.target.largest_array), _SMALLEST_BOX, self.size // _MOST_BOXES)
         cuts = [1] * len(self.axes)
-        while math.prod(box := _ceil(self.counts, cuts)) > (
-            _CPU_BOX if on_cpu() else _ACCELERATOR_BOX
-        ):
+        while math.prod(box := _ceil(self.counts, cuts)) > most:
             longest = box.index(max(box))
             cuts[longest] += max(cuts[longest] // 16, 1)
         return box
@@ -74,7 +73,7 @@ class Grid:
 
     def cells(self, indices: list[jax.Array]) -> Cells:
         """The `indices` along the axes broadcast against each other."""
-        points = [axis.points(index) for axis, index in zip(self.axes, indices, strict=True)]
+        points = [apart(axis.points, index) for axis, index in zip(self.axes, indices, strict=True)]
         entries = [x.ravel() for x in jnp.broadcast_arrays(*(value for value, _ in points))]
         log_weights = jnp.ravel(sum(log_weight for _, log_weight in points))
         target, fixed = jax.lax.stop_gradient((self.target, entries))
