@@ -21,7 +21,7 @@ from jaxmc.examples import bioassay
 
 SIZES = (10**4, 10**7)
 KEY = jax.random.key(0)
-BATCH = 2**15  # The peers work in cache-sized batches, which halves their time.
+BATCH = 2**15  # The peers work in cache-sized batches.
 
 
 class Model(NamedTuple):
@@ -70,7 +70,7 @@ def robust_line():
         log_density,
         [(-0.7, 2.4), (-0.5, 4.5), (-1.3, 0.9)],
         [0.9, 2, -0.2],
-        [0.3, 0.5, 0.3],
+        [0.5, 0.8, 0.45],
     )
 
 
@@ -207,16 +207,17 @@ def main():
         return not sys.argv[1:] or any(part in name for part in sys.argv[1:])
 
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
-    print("| Model | Method | 10,000, in ms | 10 million, in ms |\n|---|---|---|---|")
-    for title, model in [("Bioassay", dose_response()), ("Robust line", robust_line())]:
-        for pair in zip(*(cases(model, size) for size in SIZES), strict=True):
+    print("| Model | Method | Small, in ms | Large, in ms |\n|---|---|---|---|")
+    models = [("Bioassay", dose_response(), SIZES), ("Robust line", robust_line(), (10**4, 10**6))]
+    for title, model, sizes in models:
+        for pair in zip(*(cases(model, size) for size in sizes), strict=True):
             if wanted(f"{title} {pair[0][0]}"):
                 cells = [
                     # Six standard errors of the least precise peer.
                     compare(
                         ours, [partial(peer, t) for t in (np.float64, np.float32)], 15 / size**0.5
                     )
-                    for size, (_, ours, peer) in zip(SIZES, pair, strict=True)
+                    for size, (_, ours, peer) in zip(sizes, pair, strict=True)
                 ]
                 print(f"| {title} | {pair[0][0]} | {' | '.join(cells)} |", flush=True)
         if wanted(f"{title} laplace"):

@@ -1,7 +1,7 @@
 """Where and how programs get compiled."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import reduce, wraps
 from typing import Any, TypeVar, cast
 
 import jax
@@ -13,6 +13,7 @@ from jaxmc.trees import PyTree, is_traced
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SMALL_INPUT = 2**19
+_TOP_ROWS = 16
 
 
 def on_cpu() -> bool:
@@ -48,8 +49,17 @@ def apart(function: Callable[..., PyTree], *arguments: jax.Array) -> PyTree:
 
 
 def top_k(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """In float32. On a CPU, XLA sorts everything for other types, or if it can simplify a use."""
-    return jax.lax.optimization_barrier(tuple(jax.lax.top_k(x.astype(jnp.float32), count)))
+    """The largest entries of a vector in float32, from the largest down, and their indices."""
+    x, columns = x.astype(jnp.float32), len(x) // _TOP_ROWS
+    if columns > 4 * count:
+        # They can only be in the columns with the largest maxima, or in what is left over.
+        maxima = reduce(jnp.maximum, jnp.split(x[: _TOP_ROWS * columns], _TOP_ROWS))
+        among = top_k(maxima, count)[1] + columns * jnp.arange(_TOP_ROWS)[:, None]
+        among = jnp.append(among, jnp.arange(_TOP_ROWS * columns, len(x)))
+        values, which = top_k(x[among], count)
+        return values, among[which]
+    # On a CPU, XLA sorts everything for other types, or if it can simplify a use of the result.
+    return jax.lax.optimization_barrier(tuple(jax.lax.top_k(x, count)))
 
 
 def light_jit(*static_argnames: str) -> Callable[[Function], Function]:

@@ -29,7 +29,7 @@ _PILOT_DRAWS_PER_COORDINATE = 256
 _MOST_ROUNDS = 60
 _PATIENCE = 3
 _FEWEST_INSIDE = 8
-_GOOD_EFFICIENCY = 0.8
+_GOOD_EFFICIENCY = 0.8  # In one coordinate; heavy tails cost more in many.
 _PURPOSE = 2**30 + 2  # Apart from the draws that the same key goes on to make.
 
 
@@ -48,6 +48,7 @@ def fit_mixture(key: Key, target: Target, start: Any = None) -> Mixture:
 def _adapt(key: Key, target: Target, start: Any, modes: Modes | None) -> Mixture:
     size, key = target.space.size, jax.random.fold_in(fast_key(key), _PURPOSE)
     count = int(np.clip(_PILOT_DRAWS_PER_COORDINATE * size, *_PILOT_DRAWS))
+    good_ess = count * _GOOD_EFFICIENCY ** math.sqrt(size)
     most_rounds = _MOST_ROUNDS if size <= _MOST_TO_MIX else _PATIENCE
 
     def one_round(carry: Any) -> Any:
@@ -58,9 +59,9 @@ def _adapt(key: Key, target: Target, start: Any, modes: Modes | None) -> Mixture
         settled = (ess > 2 * _fewest_weighty(size, count)) & (ess < 1.05 * best)
         calm = jnp.where(settled, calm + 1, 0)
         if size <= _MOST_TO_SPLIT:
-            splits = settled & (ess < _GOOD_EFFICIENCY * count) & ~mixture.shares.all()
+            splits = settled & (ess < good_ess) & ~mixture.shares.all()
             mixture, calm = select(splits, (_split(mixture), -_PATIENCE), (mixture, calm))
-        is_good = (ess > _GOOD_EFFICIENCY * count) & (done > 0)
+        is_good = (ess > good_ess) & (done > 0)
         return done + 1, jnp.where(is_good, _PATIENCE, calm), jnp.fmax(ess, best), mixture
 
     first = (0, 0, jnp.zeros(()), _first_guess(target, start, modes))

@@ -41,8 +41,8 @@ def laplace(target: Target, *, init: PyTree = None) -> Gaussian:
     require_few_coordinates(as_target(target), "mc.laplace")
     if (discrete := discrete_coordinates(target)).any():
         raise ValueError(
-            f"mc.laplace needs continuous parameters, but {target.space.named(discrete)} is discrete. "
-            "Sum it out, or use mc.grid, mc.importance or mc.sample."
+            f"mc.laplace needs continuous parameters, but {target.space.named(discrete)} is "
+            "discrete. Sum it out, or use mc.grid, mc.importance or mc.sample."
         )
     start = None if init is None else target.space.unconstrain(target.space.as_start(init))
     modes = find_modes(*detached((target, start)))

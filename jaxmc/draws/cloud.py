@@ -11,16 +11,14 @@ import numpy as np
 from jaxmc.compilation import is_staged
 from jaxmc.diagnostics import columns, weighted
 from jaxmc.diagnostics.columns import Array, as_columns, map_columns
-from jaxmc.model.batch import block_length, even_blocks
+from jaxmc.model.batch import block_length, even_blocks, points_last
 from jaxmc.trees import PyTree, is_traced
 
 
 class Estimates(NamedTuple):
-    """Pytrees shaped like the parameters."""
-
-    mean: PyTree
-    sd: PyTree
-    error: PyTree  # Of the mean.
+    mean: Array
+    sd: Array
+    error: Array  # Of the mean.
 
 
 class Cloud(NamedTuple):
@@ -118,23 +116,22 @@ _effective_size = jax.jit(weighted.effective_size)
 
 @partial(jax.jit, static_argnames="what")
 def _estimate(values: PyTree, log_weights: jax.Array, what: str) -> PyTree:
-    return jax.tree.map(lambda x: getattr(weighted_estimates(x, log_weights), what), values)
+    """Of independent draws, with the error by the delta method (Owen 2013, section 9.2)."""
+    count, (leaves, structure) = log_weights.size, jax.tree.flatten(values)
+    leaves, log_weights = [jax.lax.collapse(x, 0, 2) for x in leaves], log_weights.ravel()
+    blocks, length = even_blocks(count, block_length(16 * max(x.size // count + 1 for x in leaves)))
 
-
-def weighted_estimates(x: jax.Array, log_weights: jax.Array) -> Estimates:
-    """Of one array of independent draws, with the error by the delta method (Owen 2013, 9.2)."""
-    count = log_weights.size
-    x, log_weights = x.reshape(count, *x.shape[log_weights.ndim :]), log_weights.ravel()
-    blocks, length = even_blocks(count, block_length(max(x.size // count, 1)))
-
-    def of_block(start: jax.Array) -> list[weighted.Moments]:
+    def of_block(start: jax.Array) -> list[list[weighted.Moments]]:
         # The last block overlaps the one before, so as to be as long.
         at = jnp.minimum(start, count - length)
-        block, own = (jax.lax.dynamic_slice_in_dim(a, at, length) for a in (x, log_weights))
+        own, *parts = (jax.lax.dynamic_slice_in_dim(x, at, length) for x in (log_weights, *leaves))
         own = jnp.where(at + jnp.arange(length) < start, -jnp.inf, own)
-        return [weighted.moments(jnp.moveaxis(block, 0, -1), power * own) for power in (1, 2)]
+        return [[weighted.moments(x, power * own) for power in (1, 2)] for x in points_last(parts)]
 
-    plain, squared = map(weighted.merge, jax.lax.map(of_block, length * jnp.arange(blocks)))
-    share = jnp.exp(squared.log_total - 2 * plain.log_total)  # One over the effective size.
-    error = jnp.hypot(squared.sd, squared.mean - plain.mean) * jnp.sqrt(share / (1 - share))
-    return Estimates(plain.mean, plain.sd / jnp.sqrt(1 - share), error)
+    def of_leaf(plain: weighted.Moments, squared: weighted.Moments) -> jax.Array:
+        share = jnp.exp(squared.log_total - 2 * plain.log_total)  # One over the effective size.
+        error = jnp.hypot(squared.sd, squared.mean - plain.mean) * jnp.sqrt(share / (1 - share))
+        return getattr(Estimates(plain.mean, plain.sd / jnp.sqrt(1 - share), error), what)
+
+    groups = jax.lax.map(of_block, length * jnp.arange(blocks))
+    return jax.tree.unflatten(structure, [of_leaf(*map(weighted.merge, own)) for own in groups])

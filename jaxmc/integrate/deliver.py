@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.derivatives import detached
 from jaxmc.draws.draws import Draws
 from jaxmc.failure import InferenceError, warn_of
 from jaxmc.trees import is_traced
@@ -13,9 +12,10 @@ from jaxmc.trees import is_traced
 
 def deliver(draws: Draws) -> Draws:
     """Raise or warn, if the values are known. Under `jax.grad` alone they are."""
-    known: Any = detached(draws)
-    if not is_traced(known):
-        if known.problems and (failure := jax.tree.map(np.asarray, known.report).failure()):
-            raise InferenceError(failure)
-        warn_of(known.problems, stacklevel=4)
+    known: Any = draws
+    if is_traced(draws) and is_traced(known := jax.lax.stop_gradient(draws)):
+        return draws
+    if known.problems and (failure := jax.tree.map(np.asarray, known.report).failure()):
+        raise InferenceError(failure)
+    warn_of(known.problems, stacklevel=4)
     return draws

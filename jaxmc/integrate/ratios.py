@@ -43,7 +43,7 @@ class Tally:
 
     def add(self, weighed: Weighed, new: Array = True) -> "Tally":
         log_ratio = jnp.where(new, weighed.log_ratio, -jnp.inf)
-        peak = jnp.maximum(self.peak, log_ratio.max())
+        peak, inside = jnp.maximum(self.peak, log_ratio.max()), log_ratio > -jnp.inf
         unit = jnp.where(peak > -jnp.inf, peak, 0)
         ratios, old = jnp.exp(log_ratio - unit), jnp.exp(self.peak - unit)
         return Tally(
@@ -52,8 +52,8 @@ class Tally:
             self.total * old + ratios.sum(),
             self.squares * old**2 + (ratios**2).sum(),
             self.failed + (weighed.failed & new).sum(dtype=float),
-            jnp.maximum(self.height, jnp.where(ratios > 0, weighed.log_density, -jnp.inf).max()),
-            jnp.minimum(self.lowest, jnp.where(ratios > 0, weighed.log_density, jnp.inf).min()),
+            jnp.maximum(self.height, jnp.where(inside, weighed.log_density, -jnp.inf).max()),
+            jnp.minimum(self.lowest, jnp.where(inside, weighed.log_density, jnp.inf).min()),
         )
 
     @property

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.dist.arguments import FINITE, numbers
+from jaxmc.dist.arguments import FINITE, broadcast, default_float, numbers
 from jaxmc.failure import whole_number
 from jaxmc.integrate.quadrature.axes import Axis, Bounded, Listed, Stretched
 from jaxmc.integrate.quadrature.rules import Midpoint, Rule
@@ -122,14 +122,13 @@ def _checked_bounds(name: str, support: Support, pair: Any) -> Any:
     if isinstance(pair, str) or not hasattr(pair, "__len__") or len(pair) != 2:
         raise ValueError(f"The bounds of {name} must be (low, high), got {pair!r}.")
     ends = [numbers(f"The bounds of {name}", end, FINITE) for end in pair]
-    xp = jnp if is_traced(ends) else np
+    is_known = not is_traced((ends, support))
     try:
-        ends = xp.stack([xp.broadcast_to(end, support.shape) for end in ends]).astype(
-            jnp.result_type(float)
-        )
+        ends = (np if is_known else jnp).stack([broadcast(end, support.shape) for end in ends])
     except ValueError:
         raise ValueError(f"The bounds of {name} do not fit its shape {support.shape}.") from None
-    if is_traced((ends, support)):
+    ends = ends.astype(default_float())
+    if not is_known:
         return ends
     if isinstance(support, Discrete):
         if (ends[0] > support.values[0]).any() or (ends[1] < support.values[-1]).any():

@@ -129,10 +129,8 @@ class Quadrature(Report):
         return all(support.is_entrywise for _, support in self.grid.target.space.supports)
 
     def _estimate(self, cloud: Cloud, what: str) -> PyTree:
-        report = replace(self, grid=replace(self.grid, differentiable=is_traced(self)))
-        return cloud.each_run(partial(_estimate, what=what))(
-            report, cloud.values, cloud.log_weights
-        )
+        of_run = partial(_estimate, what=what, differentiable=is_traced((self.maps, cloud)))
+        return cloud.each_run(of_run)(self, cloud.values, cloud.log_weights)
 
     def _scattered(self, log_weights: Array) -> Cloud:
         return Cloud(*_scatter(self, log_weights))
@@ -147,9 +145,12 @@ class Quadrature(Report):
         return jax.tree.unflatten(jax.tree.structure(space.shapes), leaves)
 
 
-@partial(jax.jit, static_argnames="what")
+@partial(jax.jit, static_argnames=("what", "differentiable"))
 @jax.default_matmul_precision("highest")
-def _estimate(report: Quadrature, values: PyTree, log_weights: Array, what: str) -> PyTree:
+def _estimate(
+    report: Quadrature, values: PyTree, log_weights: Array, what: str, differentiable: bool
+) -> PyTree:
+    grid = replace(report.grid, differentiable=differentiable)
     accuracy, (leaves, structure) = report.accuracy, jax.tree.flatten(values)
     if report._is_entrywise and not report.maps:
         margins = accuracy.margins
@@ -159,8 +160,8 @@ def _estimate(report: Quadrature, values: PyTree, log_weights: Array, what: str)
         if report.sampled is None:
             fine = [weighted.moments(jnp.moveaxis(x[0], 0, -1), log_weights[0]) for x in leaves]
         else:
-            fine = report.grid.moments(report.apply_maps)
-        coarse = report.grid.coarser().moments(report.apply_maps) if what == "error" else fine
+            fine = grid.moments(report.apply_maps)
+        coarse = grid.coarser().moments(report.apply_maps) if what == "error" else fine
         found = [(a.mean, a.sd, b.mean - a.mean) for a, b in zip(fine, coarse, strict=True)]
 
     def error(mean: Array, sd: Array, shift: Array) -> Array:
