@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,8 +13,9 @@ from jaxmc.diagnostics.columns import Array
 from jaxmc.draws.chains import FEWEST_EFFECTIVE_DRAWS
 from jaxmc.draws.draws import Draws
 from jaxmc.failure import whole_number
+from jaxmc.integrate.blocks import is_worth_threads, join_blocks, map_blocks
 from jaxmc.integrate.deliver import deliver
-from jaxmc.integrate.proposals import Fitted, Source, batch_length, source_of
+from jaxmc.integrate.proposals import Fitted, Frozen, Source, batch_length, source_of
 from jaxmc.integrate.ratios import Ratios, Tally, coarseness, with_derivatives
 from jaxmc.model.batch import even_blocks, points_first, points_last
 from jaxmc.model.target import Target, as_target
@@ -74,40 +74,53 @@ def importance(key: Key, target: Target, proposal: Any = None, *, num_draws: int
     key, count = as_key(key), whole_number("num_draws", num_draws)
     length = even_blocks(count, batch_length(as_target(target)))[1]
     source = source_of(key, proposal, target, length, "mc.importance")
-    return deliver(_importance(key, target, source, count, length, is_traced(target)))
+    run = _importance if is_worth_threads(target, count) else _importance_at_once
+    return deliver(run(_Job(key, target, source, count, length, is_traced(target))))
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5))
+@pytree
+class _Job:
+    key: Key
+    target: Target
+    source: Source
+    count: int = static()
+    length: int = static()  # Of a block.
+    differentiable: bool = static()
+
+    def fixed(self) -> tuple[Target, Fitted | Frozen, Key, Key]:
+        """With no derivatives; and keys for the draws and for the probes."""
+        target, source = jax.lax.stop_gradient((self.target, self.source))
+        draw_key, probe_key = jax.random.split(fast_key(self.key))
+        return target, source.ready(target, self.length), draw_key, probe_key
+
+
+def _importance(job: _Job) -> Draws:
+    return _finish(job, map_blocks(_draw_block, job, -(-job.count // job.length)))
+
+
+_importance_at_once = jax.jit(_importance)
+
+
+def _draw_block(job: _Job, number: jax.Array) -> tuple[PyTree, Tally]:
+    target, proposal, key, _ = job.fixed()
+    weighed = proposal.propose(jax.random.fold_in(key, number), target, job.length)
+    tally = Tally.of(weighed, jnp.arange(job.length) < job.count - number * job.length)
+    return points_first((weighed.positions, weighed.log_ratio)), tally
+
+
+@jax.jit
 @jax.default_matmul_precision("highest")
-def _importance(
-    key: Key, target: Target, source: Source, count: int, length: int, differentiable: bool
-) -> Draws:
-    draw_key, probe_key = jax.random.split(fast_key(key))
-    fixed, source = jax.lax.stop_gradient((target, source))
-    proposal = source.ready(fixed, length)
-
-    def add_block(block: jax.Array, carry: Any) -> Any:
-        weighed = proposal.propose(jax.random.fold_in(draw_key, block), fixed, length)
-        start = jnp.minimum(block * length, count - length)
-        new = start + jnp.arange(length) >= block * length  # The last block overlaps.
-
-        def write(whole: jax.Array, part: jax.Array) -> jax.Array:
-            old = jax.lax.dynamic_slice_in_dim(whole, start, length)
-            part = jnp.where(new.reshape(-1, *[1] * (part.ndim - 1)), part, old)
-            return jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0)
-
-        parts = points_first((weighed.positions, weighed.log_ratio))
-        return jax.tree.map(write, carry[0], parts), carry[1].add(weighed, new)
-
-    values = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), target.space.shapes)
-    empty = (values, jnp.zeros(count)), Tally.empty()
-    (values, log_ratios), tally = jax.lax.fori_loop(0, -(-count // length), add_block, empty)
+def _finish(job: _Job, parts: list[PyTree]) -> Draws:
+    fixed, proposal, _, probe_key = job.fixed()
+    rows = [jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), drawn) for drawn, _ in parts]
+    values, log_ratios = join_blocks(rows, job.count)
+    tally = join_blocks([tally for _, tally in parts], -(-job.count // job.length)).merged()
     log_weights, pareto_k, _ = pareto.smooth(log_ratios)
     uncovered = proposal.uncovered(probe_key, fixed, points_last(values), log_ratios)
     gaps = coarseness(fixed, values, log_ratios)
     log_evidence, error = tally.evidence()
-    if differentiable:
-        values, log_weights, gain = with_derivatives(target, values, log_weights)
+    if job.differentiable:
+        values, log_weights, gain = with_derivatives(job.target, values, log_weights)
         log_evidence += gain
     values, log_weights = jax.tree.map(lambda x: x[None], (values, log_weights))
     report = Importance(

@@ -41,20 +41,27 @@ class Tally:
         zero, never = jnp.zeros(()), jnp.full((), -jnp.inf, float)
         return cls(zero, never, zero, zero, zero, never, -never)
 
-    def add(self, weighed: Weighed, new: Array = True) -> "Tally":
-        log_ratio = jnp.where(new, weighed.log_ratio, -jnp.inf)
-        peak, inside = jnp.maximum(self.peak, log_ratio.max()), log_ratio > -jnp.inf
-        unit = jnp.where(peak > -jnp.inf, peak, 0)
-        ratios, old = jnp.exp(log_ratio - unit), jnp.exp(self.peak - unit)
-        return Tally(
-            self.count + jnp.broadcast_to(new, log_ratio.shape).sum(dtype=float),
-            peak,
-            self.total * old + ratios.sum(),
-            self.squares * old**2 + (ratios**2).sum(),
-            self.failed + (weighed.failed & new).sum(dtype=float),
-            jnp.maximum(self.height, jnp.where(inside, weighed.log_density, -jnp.inf).max()),
-            jnp.minimum(self.lowest, jnp.where(inside, weighed.log_density, jnp.inf).min()),
-        )
+    @classmethod
+    def of(cls, weighed: Weighed, counted: Array = True) -> "Tally":
+        log_ratio = jnp.where(counted, weighed.log_ratio, -jnp.inf)
+        one, inside = jnp.ones_like(log_ratio), log_ratio > -jnp.inf
+        return cls(
+            one * counted,
+            log_ratio,
+            one,
+            one,
+            one * (weighed.failed & counted),
+            jnp.where(inside, weighed.log_density, -jnp.inf),
+            jnp.where(inside, weighed.log_density, jnp.inf),
+        ).merged()
+
+    def merged(self) -> "Tally":
+        """One from those along the leaves' only axis."""
+        peak = self.peak.max()
+        scales = jnp.exp(self.peak - jnp.where(peak > -jnp.inf, peak, 0))
+        totals = (self.total * scales).sum(), (self.squares * scales**2).sum()
+        extremes = self.height.max(), self.lowest.min()
+        return Tally(self.count.sum(), peak, *totals, self.failed.sum(), *extremes)
 
     @property
     def effective_size(self) -> Array:

@@ -28,8 +28,8 @@ _ROUNDING = 1e-4
 # A bound found by trial is trusted once this many draws have come without a breach.
 _FEWEST_UNDER_FOUND_BOUND = 300
 _SHORTEST_BATCH = 2048
-_CPU_WORK = 4 * 10**9  # Proposals, times the cost of one: some ten seconds.
-_ACCELERATOR_WORK = 10**11
+_CPU_WORK = 10**10  # Proposals, times the cost of one.
+_ACCELERATOR_WORK = 10**12
 _PROPOSALS_PER_DRAW = 100
 
 
@@ -100,7 +100,7 @@ def rejection(
         log_bound = _one_number("log_bound", log_bound)
     if max_proposals is None:
         work = _CPU_WORK if on_cpu() else _ACCELERATOR_WORK
-        cost = 10 * target.space.size + target.largest_array // 2
+        cost = target.cost + 10 * target.space.size
         max_proposals = max(
             work / cost, _PROPOSALS_PER_DRAW * max(count, _FEWEST_UNDER_FOUND_BOUND)
         )
@@ -143,7 +143,7 @@ def _rejection(
     def add_batch(state: _Progress) -> _Progress:
         propose_key, accept_key = jax.random.split(jax.random.fold_in(draw_key, state.batches))
         weighed = proposal.propose(propose_key, fixed, length)
-        tally = state.tally.add(weighed)
+        tally = jax.tree.map(jnp.append, state.tally, Tally.of(weighed)).merged()
         rounding = _ROUNDING + 4 * jnp.finfo(tally.peak.dtype).eps * abs(tally.height)
         breach = tally.peak - rounding > state.log_bound
         bound = jnp.where(breach, tally.peak + _MARGIN, state.log_bound)

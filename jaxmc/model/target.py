@@ -67,6 +67,11 @@ class Target:
         """How many numbers the largest array of one evaluation holds."""
         return max(self.space.size, *(t.operations.largest_array for t in self._terms.values()))
 
+    @property
+    def cost(self) -> int:
+        """Roughly the nanoseconds that a CPU core takes for each point of a large batch."""
+        return 4 + 2 * self.space.size + self.largest_array
+
     def log_density(self, position: PyTree) -> jax.Array:
         """The user's log-density at `position`, with no Jacobian."""
         position = jax.tree.map(

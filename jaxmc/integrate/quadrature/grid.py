@@ -15,6 +15,7 @@ from jaxmc.diagnostics.weighted import normalize
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.resampling import systematic
 from jaxmc.failure import one_of
+from jaxmc.integrate.blocks import is_worth_threads, join_blocks, map_blocks
 from jaxmc.integrate.deliver import deliver
 from jaxmc.integrate.quadrature.accuracy import assess
 from jaxmc.integrate.quadrature.axes import Axis, Stretched
@@ -63,7 +64,9 @@ def grid(
             found = _search(
                 *detached((target, layout.bounds)), modes, _trial_rules(target, layout, most)
             )
-        draws = _integrate(target, layout.bounds, found, layout.rules, is_traced(target))
+        is_large = is_worth_threads(target, math.prod(layout.counts(target.space)))
+        integrate = _integrate if is_large else _integrate_at_once
+        draws = integrate(target, layout.bounds, found, layout.rules, is_traced(target))
         if points is not None or not (finer := _finer(target, layout, draws)):
             return deliver(draws)
         layout = finer
@@ -85,7 +88,7 @@ def _finer(target: Target, layout: Layout, draws: Any) -> Layout | None:
     if is_traced(accuracy) or not continuous:
         return None
     accuracy = jax.tree.map(np.asarray, accuracy)
-    work = _REFINEMENT * draws.report.grid.size * (20 + target.largest_array)
+    work = _REFINEMENT * draws.report.grid.size * target.cost
     if accuracy.is_resolved(_GOOD_AGREEMENT) or work > _REFINEMENT_WORK:
         return None
     factor = _REFINEMENT ** (1 / continuous)
@@ -101,25 +104,39 @@ def _search(target: Target, bounds: list[Any], modes: Any, rules: tuple[Rule, ..
     return search(Grid(target, axes_of(target.space, bounds, rules)), modes)
 
 
+def _integrate(*plan: Any) -> Draws:
+    fine = _place(*plan)
+    return _finish(fine, map_blocks(_sweep_box, fine, fine.num_boxes))
+
+
+_integrate_at_once = jax.jit(_integrate, static_argnums=(3, 4))
+
+
 @partial(jax.jit, static_argnums=(3, 4))
-@jax.default_matmul_precision("highest")
-def _integrate(
+def _place(
     target: Target, bounds: list[Any], found: Any, rules: tuple[Rule, ...], differentiable: bool
-) -> Draws:
+) -> Grid:
     axes = [
         replace(found[i], support=axis.support, rule=axis.rule)
         if isinstance(axis, Stretched)
         else axis
         for i, axis in enumerate(axes_of(target.space, bounds, rules))
     ]
-    fine = Grid(target, axes, differentiable)
-    is_held = fine.size <= _MOST_HELD
-    (boxes, void), log_mass = fine.each_box(
-        lambda cells: (fine.sums_of_box(cells), cells.log_mass if is_held else None)
-    )
-    sums, coarse = fine.join(boxes, void), fine.coarser()
+    return Grid(target, axes, differentiable)
+
+
+def _sweep_box(grid: Grid, number: jax.Array) -> tuple[PyTree, jax.Array | None]:
+    cells = grid.cells_of_box(number)
+    return grid.sums_of_box(cells), cells.log_mass if grid.size <= _MOST_HELD else None
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def _finish(fine: Grid, parts: list[PyTree]) -> Draws:
+    (boxes, void), log_mass = join_blocks(parts, fine.num_boxes)
+    sums, coarse = fine.join([(boxes, void)]), fine.coarser()
     accuracy = assess(fine, sums, coarse, replace(coarse, differentiable=False).sums())
-    if is_held:
+    if log_mass is not None:
         sampled, entries, log_weights = (
             None,
             _all_entries(fine),

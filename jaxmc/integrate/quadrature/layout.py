@@ -69,7 +69,7 @@ def default_count(target: Target) -> int:
     supports = [support for _, support in target.space.supports]
     continuous = max(sum(s.size for s in supports if not isinstance(s, Discrete)), 1)
     sums = sum(s.size * math.log(len(s.values)) for s in supports if isinstance(s, Discrete))
-    affordable = math.exp((math.log(_DEFAULT_WORK / target.largest_array) - sums) / continuous)
+    affordable = math.exp((math.log(_DEFAULT_WORK / target.cost) - sums) / continuous)
     usual = _DEFAULT_POINTS[min(continuous, len(_DEFAULT_POINTS)) - 1]
     return min(usual, max(int(affordable), _FEWEST_BY_DEFAULT))
 
@@ -157,7 +157,7 @@ def _rule(target: Target, name: str, support: Support, count: Any, rule: type[Ru
 def _refuse_hopeless(target: Target, layout: Layout, most: int) -> None:
     pairs = zip(target.space.supports, layout.rules, strict=True)
     digits = sum(support.size * math.log10(rule.count) for (_, support), rule in pairs)
-    seconds = digits + math.log10(1e-9 * (4 + target.largest_array))
+    seconds = digits + math.log10(1e-9 * target.cost)
     is_possible = digits <= math.log10(MOST_POINTS) and seconds <= math.log10(_MOST_SECONDS)
     if is_possible and digits <= math.log10(most):
         return

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxmc.compilation import apart
 from jaxmc.diagnostics import weighted
+from jaxmc.integrate.blocks import join_blocks, map_blocks
 from jaxmc.integrate.quadrature.axes import Axis, position_of
 from jaxmc.model.batch import block_length, map_points, tangents_where_weighty
 from jaxmc.model.target import Target
@@ -61,6 +62,10 @@ class Grid:
     def cuts(self) -> tuple[int, ...]:
         return _ceil(self.counts, self.box)
 
+    @property
+    def num_boxes(self) -> int:
+        return math.prod(self.cuts)
+
     def coarser(self) -> "Grid":
         axes = [a.with_rule(a.rule.coarser()) if a.count > 3 else a for a in self.axes]
         return Grid(self.target, axes, self.differentiable)
@@ -86,21 +91,16 @@ class Grid:
             )
         return Cells(entries, log_mass, failed & (log_weights > -jnp.inf))
 
-    def each_box(self, reduce: Callable[[Cells], PyTree]) -> PyTree:
-        """The results for all boxes, along a first axis."""
-
-        def of_box(number: jax.Array) -> PyTree:
-            corner = jnp.unravel_index(number, self.cuts)
-            sides = [i * side + jnp.arange(side) for i, side in zip(corner, self.box, strict=True)]
-            return reduce(self.cells(jnp.meshgrid(*sides, indexing="ij", sparse=True)))
-
-        return jax.lax.map(jax.checkpoint(of_box), jnp.arange(math.prod(self.cuts)))
+    def cells_of_box(self, number: jax.Array) -> Cells:
+        corner = jnp.unravel_index(number, self.cuts)
+        sides = [i * side + jnp.arange(side) for i, side in zip(corner, self.box, strict=True)]
+        return self.cells(jnp.meshgrid(*sides, indexing="ij", sparse=True))
 
     def sums(self) -> Sums:
-        return self.join(self.each_box(self.sums_of_box)[0])
+        return self.join(map_blocks(_sums, self, self.num_boxes))
 
     def sums_of_box(self, cells: Cells) -> tuple[Sums, jax.Array]:
-        """And whether all its cells failed."""
+        """And whether it has failures and no mass."""
         shares, log_total = weighted.normalize(cells.log_mass)
         shares, failed = shares.reshape(self.box), cells.failed.reshape(self.box)
         beside, void = jax.lax.cond(
@@ -110,7 +110,8 @@ class Grid:
         )
         return Sums(log_total, _marginals(shares), beside), void
 
-    def join(self, boxes: Sums, void: jax.Array | None = None) -> Sums:
+    def join(self, parts: list[tuple[Sums, jax.Array]]) -> Sums:
+        boxes, void = join_blocks(parts, self.num_boxes)
         shares, log_total = weighted.normalize(boxes.log_total)
         marginals = []
         for i, (count, marginal) in enumerate(zip(self.counts, boxes.marginals, strict=True)):
@@ -118,14 +119,16 @@ class Grid:
             others = tuple(j for j in range(len(self.cuts)) if j != i)
             marginals.append(parts.sum(others).ravel()[:count])
         beside = (shares * boxes.beside_failure).sum()
-        if void is not None and len(void) > 1:  # Failure may begin just where a box does.
+        if len(void) > 1:  # Failure may begin just where a box does.
             beside += _beside(void.reshape(self.cuts), shares.reshape(self.cuts)) / max(self.box)
         return Sums(log_total, marginals, beside)
 
     def moments(self, fn: Callable[[PyTree], PyTree]) -> list[weighted.Moments]:
         """Of each leaf of `fn(position)`."""
 
-        def of_box(cells: Cells) -> list[weighted.Moments]:
+        @jax.checkpoint
+        def of_box(number: jax.Array) -> list[weighted.Moments]:
+            cells = self.cells_of_box(number)
             results = jax.lax.stop_gradient(self.positions(cells.entries, fn))
             if self.differentiable:
                 moves = tangents_where_weighty(
@@ -136,7 +139,11 @@ class Grid:
                 results = jax.tree.map(jnp.add, results, moves)
             return [weighted.moments(x, cells.log_mass) for x in jax.tree.leaves(results)]
 
-        return [weighted.merge(boxes) for boxes in self.each_box(of_box)]
+        return [weighted.merge(boxes) for boxes in jax.lax.map(of_box, jnp.arange(self.num_boxes))]
+
+
+def _sums(grid: Grid, number: jax.Array) -> tuple[Sums, jax.Array]:
+    return grid.sums_of_box(grid.cells_of_box(number))
 
 
 def _log_density(target: Target, entries: list[jax.Array]) -> jax.Array:
