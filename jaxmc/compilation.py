@@ -1,6 +1,7 @@
 """Where and how programs get compiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import reduce, wraps
 from typing import Any, TypeVar, cast
 
@@ -25,6 +26,17 @@ def is_staged(arguments: PyTree) -> bool:
     """Whether work on `arguments` is being traced, so that the host cannot look at its results."""
     # Inside `jit` even an operation on a constant gives a tracer.
     return is_traced(arguments) or is_traced(jax.device_put(0))
+
+
+@contextmanager
+def array_settings() -> Iterator[None]:
+    """Broadcasting, promotion and full-precision products, whatever the user's code has chosen."""
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision("highest"),
+    ):
+        yield
 
 
 def stored(x: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 PyTree: TypeAlias = Any
 Key: TypeAlias = jax.Array
@@ -27,7 +28,7 @@ def pytree(cls: type[T]) -> type[T]:
 
 def is_traced(tree: PyTree) -> bool:
     """Whether any leaf has no value yet, as under `jit`, `vmap` or `grad`."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(tree))))
 
 
 def namespace(*values: Any) -> Any:

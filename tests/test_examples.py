@@ -8,7 +8,7 @@ from helpers import KEY, STANDARD_ERRORS, assert_mean
 from scipy import special
 
 import jaxmc as mc
-from jaxmc.examples import change_point, rats, rats_correlated, rats_gibbs
+from jaxmc.examples import bioassay, change_point, rats, rats_correlated, rats_gibbs
 
 # Posterior means and sds for the model of Gelfand, Hills, Racine-Poon and Smith (1990), with half
 # a unit of each figure's last digit.
@@ -17,6 +17,36 @@ GROWTH = {
     "mu_beta": (6.186, 0.108, 5e-4),
     "sigma": (6.091, 0.464, 5e-4),
 }
+
+
+# Means and sds of alpha and beta, and the log evidence, by whether the prior is flat.
+BIOASSAY = {
+    False: ([0.9502, 9.983], [0.8635, 4.287], -4.0400),
+    True: ([1.3147, 11.636], [1.1021, 5.773], 1.1832),
+}
+
+
+@pytest.mark.parametrize("flat", [False, True], ids=["normal prior", "flat prior"])
+def test_five_methods_solve_the_bioassay_within_their_own_errors(flat):
+    means, sds, log_evidence = map(np.array, BIOASSAY[flat])
+    rounding = np.array([5e-5, 5e-4])
+    for method, draws in bioassay.solutions(KEY, bioassay.target(flat)).items():
+        # A grid and an approximation state a likely error; the others, a standard error.
+        errors = {"grid": 1, "Laplace": 2}.get(method, STANDARD_ERRORS)
+        both = draws.map(lambda p: jnp.stack([p["alpha"], p["beta"]]))
+        assert (abs(both.mean() - means) < errors * both.mcse() + rounding).all(), method
+        squares = both.map(lambda x: (x - means) ** 2)
+        allowed = errors * squares.mcse() + 2 * sds * rounding
+        assert (abs(squares.mean() - sds**2) < allowed).all(), method
+        if method != "MCMC":
+            allowed = errors * draws.log_evidence_error + 5e-5
+            assert abs(draws.log_evidence - log_evidence) < allowed, method
+
+
+def test_laplace_of_the_bioassay():
+    fit = mc.laplace(bioassay.target(flat=True))
+    assert fit.mode == pytest.approx({"alpha": 0.8466, "beta": 7.7488}, abs=2e-4)
+    np.testing.assert_allclose(np.diag(fit.covariance) ** 0.5, [1.0191, 4.8728], rtol=1e-3)
 
 
 @pytest.mark.parametrize(

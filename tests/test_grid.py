@@ -100,6 +100,10 @@ def test_marginals_quantiles_and_resampling_on_bounded_supports():
     inverse = draws.map(lambda p: 3 / p["s"])
     assert abs(inverse.mean() - 4.5) < inverse.mcse() < 1e-3
     np.testing.assert_allclose(stats.gamma(4.5).cdf(inverse.quantile(levels)), levels, atol=2e-3)
+    above = draws.map(lambda p: p["s"] > jnp.linspace(0.5, 1.5, 50))
+    missed = abs(above.mean() - s.sf(np.linspace(0.5, 1.5, 50)))
+    assert (missed < above.mcse() + 5e-4).all()
+    assert missed.max() < 0.02
     sample = draws.resample(KEY, 20_000)
     assert len(np.unique(sample["s"])) > 19_000
     assert sample["k"].dtype.kind == "i"

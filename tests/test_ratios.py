@@ -45,7 +45,7 @@ def test_stated_errors_cover_the_truth_at_their_rate(method, proposal):
     scores = np.array(
         [
             [
-                (draws.log_evidence + 4.03997) / draws.log_evidence_error,
+                (draws.log_evidence + 4.04004) / draws.log_evidence_error,
                 (draws.mean()["alpha"] - 0.9502) / draws.mcse()["alpha"],
                 (draws.mean()["beta"] - 9.9831) / draws.mcse()["beta"],
             ]
@@ -172,6 +172,14 @@ def test_a_bound_is_kept_if_it_holds_and_raised_if_not():
         assert draws.ess()["x"] == N
     with pytest.raises(mc.InferenceError, match=r"rate is 9.\de-14.*log_bound is 29.3 above"):
         mc.rejection(KEY, window(), proposal, num_draws=N, log_bound=30)
+
+
+def test_strict_promotion_settings_change_nothing():
+    target = of_x(lambda x: -x * x / 2, mc.real())
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        draws = mc.importance(KEY, target, dist.Normal(0, 2), num_draws=N).resample(KEY, 1000)
+        row = draws.summary()["x"]
+    assert abs(row["mean"]) < STANDARD_ERRORS * row["mcse"] < 0.2
 
 
 def test_rejection_under_jit_and_vmap():

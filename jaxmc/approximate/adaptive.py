@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxmc.approximate.mixture import Mixture, propose
 from jaxmc.approximate.modes import MOST_MODES, Modes, discrete_coordinates, find_modes
-from jaxmc.compilation import top_k
+from jaxmc.compilation import array_settings, top_k
 from jaxmc.diagnostics.weighted import effective_size, normalize
 from jaxmc.model.target import Target
 from jaxmc.randomness import fast_key
@@ -44,7 +44,7 @@ def fit_mixture(key: Key, target: Target, start: Any = None) -> Mixture:
 
 
 @jax.jit
-@jax.default_matmul_precision("highest")
+@array_settings()
 def _adapt(key: Key, target: Target, start: Any, modes: Modes | None) -> Mixture:
     size, key = target.space.size, jax.random.fold_in(fast_key(key), _PURPOSE)
     count = int(np.clip(_PILOT_DRAWS_PER_COORDINATE * size, *_PILOT_DRAWS))

@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxmc.approximate.mixture import Mixture, propose
 from jaxmc.approximate.modes import log_gaussian_volume
+from jaxmc.compilation import array_settings
 from jaxmc.diagnostics import weighted
 from jaxmc.diagnostics.columns import Array
-from jaxmc.dist.base import array_settings
 from jaxmc.dist.multivariate import MultivariateNormal, gram
 from jaxmc.draws.cloud import Cloud
 from jaxmc.draws.draws import Draws, problems_of_runs
@@ -185,6 +185,7 @@ def _centre(fit: Gaussian) -> PyTree:
 
 
 @partial(jax.jit, static_argnums=2)
+@array_settings()
 def _sample(fit: Gaussian, key: Key, shape: tuple[int, ...]) -> PyTree:
     free = fit.unconstrained.sample(key, math.prod(shape))
     positions = jax.vmap(fit.space.constrain)(free)[0]

@@ -17,6 +17,7 @@ from jaxmc.approximate.modes import (
     require_few_coordinates,
 )
 from jaxmc.chains.starts import describe
+from jaxmc.compilation import array_settings
 from jaxmc.derivatives import detached, tangent_only
 from jaxmc.dist.multivariate import MultivariateNormal
 from jaxmc.failure import InferenceError, warn_of
@@ -55,7 +56,7 @@ def laplace(target: Target, *, init: PyTree = None) -> Gaussian:
 
 
 @partial(jax.jit, static_argnames="differentiable")
-@jax.default_matmul_precision("highest")
+@array_settings()
 def _laplace(target: Target, modes: Modes, differentiable: bool) -> tuple[Gaussian, Peak, Any]:
     if not target.has_gradient():
         raise TypeError("mc.laplace needs a log-density that JAX can differentiate twice.")

@@ -10,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxmc.approximate.ascent import Peak, climb
 from jaxmc.chains.starts import find_starts
+from jaxmc.compilation import array_settings
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.supports import Real
 from jaxmc.model.target import Point, Target
@@ -45,6 +46,7 @@ def discrete_coordinates(target: Target) -> np.ndarray:
 
 
 @jax.jit
+@array_settings()
 def find_modes(target: Target, init: jax.Array | None = None) -> Modes:
     """Discrete coordinates stay at their starts. Without a gradient, so do all."""
     size, held = target.space.size, discrete_coordinates(target)
@@ -61,9 +63,7 @@ def find_modes(target: Target, init: jax.Array | None = None) -> Modes:
         unknown = jnp.full((), jnp.nan)
         return Peak(start, density(start), jnp.eye(size), unknown, unknown, unknown, start * 0)
 
-    with jax.default_matmul_precision("highest"):
-        peaks = jax.vmap(from_start)(_starts(target) if init is None else init[None])
-        return _distinct(peaks, held)
+    return _distinct(jax.vmap(from_start)(_starts(target) if init is None else init[None]), held)
 
 
 def log_gaussian_volume(factor: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ point. At the posterior mean none of the three is large, so nothing cancels.
 
 from typing import Any
 
+from jaxmc.compilation import array_settings
 from jaxmc.conjugate.update import Update, as_prior, beside, given, observed, total
 from jaxmc.dist import (
     Beta,
@@ -17,7 +18,6 @@ from jaxmc.dist import (
     special,
 )
 from jaxmc.dist.arguments import COUNT, NON_NEGATIVE, Array, broadcast, require_each
-from jaxmc.dist.base import array_settings
 from jaxmc.dist.special import Split, log
 
 

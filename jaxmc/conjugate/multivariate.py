@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxmc.compilation import array_settings
 from jaxmc.conjugate.least_squares import inverse_of_lower, with_prior
 from jaxmc.conjugate.normals import LOG_2PI
 from jaxmc.conjugate.update import Update, as_prior, beside, given
 from jaxmc.dist import InverseWishart, MultivariateNormal, MultivariateT
 from jaxmc.dist.arguments import FINITE, Array, cholesky
-from jaxmc.dist.base import array_settings
 from jaxmc.dist.multivariate import gram, log_diagonal
 from jaxmc.dist.special import log, log_gamma_ratio
 

@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
+from jaxmc.compilation import array_settings
 from jaxmc.conjugate.update import Update, as_prior, beside, given, observed, total
 from jaxmc.dist import InverseGamma, Normal, NormalInverseGamma, StudentT
 from jaxmc.dist.arguments import FINITE, POSITIVE, Array, broadcast, require
-from jaxmc.dist.base import Shape, array_settings
+from jaxmc.dist.base import Shape
 from jaxmc.dist.special import log, log_gamma_ratio
 from jaxmc.trees import namespace
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxmc.compilation import array_settings
 from jaxmc.conjugate.least_squares import Fit, least_squares, with_prior
 from jaxmc.conjugate.normals import LOG_2PI, log_variance_evidence
 from jaxmc.conjugate.update import Update, as_prior, beside, given
 from jaxmc.dist import MultivariateNormal, MultivariateNormalInverseGamma, Normal, StudentT
 from jaxmc.dist.arguments import FINITE, POSITIVE, Array, broadcast, require
-from jaxmc.dist.base import array_settings
 from jaxmc.dist.special import log
 from jaxmc.trees import list_names, namespace
 

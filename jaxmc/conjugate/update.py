@@ -11,8 +11,9 @@ from typing import Any, Generic, TypeVar
 import jax
 import numpy as np
 
+from jaxmc.compilation import array_settings
 from jaxmc.dist.arguments import Array, Rule, broadcast, numbers
-from jaxmc.dist.base import Distribution, Shape, array_settings
+from jaxmc.dist.base import Distribution, Shape
 from jaxmc.failure import InferenceError
 from jaxmc.trees import PyTree, is_traced
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.compilation import top_k
+from jaxmc.compilation import array_settings, top_k
 from jaxmc.dist.base import as_array
 
 _FEWEST_IN_TAIL = 5
@@ -61,6 +61,7 @@ def tail_length(count: int) -> int:
 
 
 @jax.jit
+@array_settings()
 def _of_rows(log_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.vectorize(lambda row: smooth(row)[:2], signature="(n)->(n),()")(log_weights)
 

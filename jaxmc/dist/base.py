@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.compilation import array_settings
 from jaxmc.dist.arguments import default_float, PROBABILITY, Array, Rule, broadcast, common_shape, known, numbers
 from jaxmc.failure import as_shape
 from jaxmc.model.data import as_numbers
@@ -173,13 +174,6 @@ def within(inside: Array, log_prob: jax.Array, *inputs: Array) -> jax.Array:
     """`log_prob` inside the support and -inf outside it, unless an input is NaN."""
     unknown = jnp.isnan(sum(abs(x) for x in inputs))
     return jnp.where(unknown, jnp.nan, jnp.where(inside, log_prob, -math.inf))
-
-
-@contextmanager
-def array_settings() -> Iterator[None]:
-    """Broadcasting, and full-precision products, whatever the user's own code has chosen."""
-    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
-        yield
 
 
 @cache

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxmc.compilation import array_settings
 from jaxmc.dist.arguments import NON_NEGATIVE, TOLERANCE, Array, Rule, known, require, vectors
-from jaxmc.dist.base import Shape, array_settings
+from jaxmc.dist.base import Shape
 from jaxmc.dist.counts import Counts
 from jaxmc.dist.small import max_last, sum_last
 from jaxmc.dist.special import log

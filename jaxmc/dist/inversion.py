@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import ndtri
 
-from jaxmc.dist.base import Scalar, array_settings
+from jaxmc.compilation import array_settings
+from jaxmc.dist.base import Scalar
 
 _MOST_STEPS = 200
 

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxmc.compilation import array_settings
 from jaxmc.dist.arguments import FINITE, POSITIVE, Array, cholesky, numbers, vectors
-from jaxmc.dist.base import Distribution, Shape, as_array, array_settings
+from jaxmc.dist.base import Distribution, Shape, as_array
 from jaxmc.dist.gamma import InverseGamma
 from jaxmc.dist.location_scale import Normal, StudentT
 from jaxmc.dist.multivariate import Factored, MultivariateNormal, MultivariateT

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.compilation import is_staged
+from jaxmc.compilation import array_settings, is_staged
 from jaxmc.diagnostics import columns, weighted
 from jaxmc.diagnostics.columns import Array, as_columns, map_columns
 from jaxmc.model.batch import block_length, even_blocks, points_last
@@ -48,6 +48,7 @@ class Cloud(NamedTuple):
             return np.full(self.batch, float(self.size))
         return self.each_run(_effective_size)(self.log_weights)
 
+    @array_settings()
     def quantile(self, q: Array) -> PyTree:
         def of_equals(x: Array) -> Array:
             return x.__array_namespace__().quantile(columns.pooled(x), q, axis=1).astype(x.dtype)
@@ -115,6 +116,7 @@ _effective_size = jax.jit(weighted.effective_size)
 
 
 @partial(jax.jit, static_argnames="what")
+@array_settings()
 def _estimate(values: PyTree, log_weights: jax.Array, what: str) -> PyTree:
     """Of independent draws, with the error by the delta method (Owen 2013, section 9.2)."""
     count, (leaves, structure) = log_weights.size, jax.tree.flatten(values)

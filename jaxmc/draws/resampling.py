@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.compilation import top_k
+from jaxmc.compilation import array_settings, top_k
 from jaxmc.diagnostics.columns import Array
 from jaxmc.diagnostics.weighted import normalize
 from jaxmc.draws.cloud import Cloud
@@ -86,6 +86,7 @@ METHODS = {"systematic": systematic, "multinomial": multinomial}
 
 
 @partial(jax.jit, static_argnames=("count", "method", "replace"))
+@array_settings()
 def resample(
     key: Key, source: Any, *, count: int, method: str, replace: bool
 ) -> tuple[PyTree, jax.Array, jax.Array]:

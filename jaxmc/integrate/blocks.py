@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.compilation import is_staged, on_cpu
+from jaxmc.compilation import array_settings, is_staged, on_cpu
 from jaxmc.model.target import Target
 from jaxmc.parallel import core_count, thread_map
 from jaxmc.trees import PyTree
@@ -46,6 +46,6 @@ def join_blocks(parts: list[PyTree], count: int) -> PyTree:
 
 
 @partial(jax.jit, static_argnums=0)
-@jax.default_matmul_precision("highest")
+@array_settings()
 def _loop(job: Any, arguments: PyTree, numbers: jax.Array) -> PyTree:
     return jax.lax.map(jax.checkpoint(partial(job, arguments)), numbers)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.compilation import array_settings
 from jaxmc.diagnostics import pareto
 from jaxmc.diagnostics.columns import Array
 from jaxmc.draws.chains import FEWEST_EFFECTIVE_DRAWS
@@ -50,7 +51,7 @@ class Importance(Ratios):
                 f"{limit:.2f}), so estimates and their errors cannot be trusted. The proposal is "
                 "too narrow or far off, or the posterior improper. Widen it, or use mc.sample."
             )
-        elif not ess >= min(FEWEST_EFFECTIVE_DRAWS, count / 2):
+        elif not round(ess) >= FEWEST_EFFECTIVE_DRAWS:
             yield (
                 f"The weights leave only {ess:,.0f} effective draws of {count:,.0f}, too few to "
                 "trust. Draw more, or give a proposal closer to the posterior."
@@ -109,7 +110,7 @@ def _draw_block(job: _Job, number: jax.Array) -> tuple[PyTree, Tally]:
 
 
 @jax.jit
-@jax.default_matmul_precision("highest")
+@array_settings()
 def _finish(job: _Job, parts: list[PyTree]) -> Draws:
     fixed, proposal, _, probe_key = job.fixed()
     rows = [jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), drawn) for drawn, _ in parts]

@@ -22,6 +22,7 @@ from jaxmc.randomness import key_shape, standard_key
 from jaxmc.trees import Key, PyTree, pytree
 
 _PROBES = 512
+_DRAWS_PER_PROBE = 16
 _PROBE_STEP = 0.5  # In posterior sds.
 
 
@@ -71,7 +72,16 @@ class Frozen:
         self, key: Key, target: Target, positions: PyTree, log_ratio: jax.Array
     ) -> jax.Array:
         """The chance that a short Metropolis step from the posterior goes where no proposal can."""
-        positions, log_ratio = jax.tree.map(lambda x: x[..., :_PROBES], (positions, log_ratio))
+        pick_key, key = jax.random.split(key)
+        count = min(_PROBES, len(log_ratio))
+        rows = log_ratio[: count * min(len(log_ratio) // count, _DRAWS_PER_PROBE)].reshape(
+            -1, count
+        )
+        picked = count * jax.random.categorical(pick_key, rows, axis=0) + jnp.arange(count)
+        positions, log_ratio = (
+            jax.tree.map(lambda x: x[..., picked], positions),
+            jax.nn.logsumexp(rows, 0),
+        )
         space, weights = target.space, weighted.normalize(log_ratio)[0]
         free = map_points(space.unconstrain, positions)
         steps = _PROBE_STEP * weighted.moments(free, log_ratio).sd

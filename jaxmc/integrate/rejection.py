@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.compilation import on_cpu
+from jaxmc.compilation import array_settings, on_cpu
 from jaxmc.diagnostics.columns import Array
 from jaxmc.dist.arguments import FINITE, numbers
 from jaxmc.draws.draws import Draws
@@ -121,7 +121,7 @@ class _Progress(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=(5, 6, 7))
-@jax.default_matmul_precision("highest")
+@array_settings()
 def _rejection(
     key: Key,
     target: Target,

@@ -12,7 +12,7 @@ from jaxmc.model.lanes import run_chains_last
 from jaxmc.model.program import trace
 from jaxmc.trees import PyTree, select
 
-_CPU_NUMBERS = 2**19
+_CPU_NUMBERS = 2**18
 _CPU_LENGTHS = (16, 2**16)
 _ACCELERATOR_NUMBERS = 2**26
 _ACCELERATOR_LENGTHS = (1, 2**22)

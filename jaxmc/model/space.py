@@ -24,7 +24,7 @@ class Space:
     def supports(self) -> list[tuple[str, Support]]:
         return named_leaves(self.params, is_support)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(support.size for _, support in self.supports)
 

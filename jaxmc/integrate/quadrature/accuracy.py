@@ -80,7 +80,7 @@ class Accuracy(NamedTuple):
                 "mend the overflow."
             )
         is_cut = (margins.cut[:, 0] > _MOST_CUT) | (margins.cut[:, 1] > _MOST_CUT_VARIANCE)
-        for i, end in np.argwhere(is_cut):
+        for i, end in zip(*is_cut.nonzero(), strict=True):
             yield _edge_problem(
                 grid.target.space.coordinate_names()[i],
                 grid.axes[i],

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.approximate.modes import find_modes
+from jaxmc.compilation import array_settings
 from jaxmc.derivatives import detached
 from jaxmc.diagnostics.weighted import normalize
 from jaxmc.draws.draws import Draws
@@ -100,6 +101,7 @@ def _finer(target: Target, layout: Layout, draws: Any) -> Layout | None:
 
 
 @partial(jax.jit, static_argnums=3)
+@array_settings()
 def _search(target: Target, bounds: list[Any], modes: Any, rules: tuple[Rule, ...]) -> list[Axis]:
     return search(Grid(target, axes_of(target.space, bounds, rules)), modes)
 
@@ -113,6 +115,7 @@ _integrate_at_once = jax.jit(_integrate, static_argnums=(3, 4))
 
 
 @partial(jax.jit, static_argnums=(3, 4))
+@array_settings()
 def _place(
     target: Target, bounds: list[Any], found: Any, rules: tuple[Rule, ...], differentiable: bool
 ) -> Grid:
@@ -131,7 +134,7 @@ def _sweep_box(grid: Grid, number: jax.Array) -> tuple[PyTree, jax.Array | None]
 
 
 @jax.jit
-@jax.default_matmul_precision("highest")
+@array_settings()
 def _finish(fine: Grid, parts: list[PyTree]) -> Draws:
     (boxes, void), log_mass = join_blocks(parts, fine.num_boxes)
     sums, coarse = fine.join([(boxes, void)]), fine.coarser()

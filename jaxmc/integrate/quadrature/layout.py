@@ -105,6 +105,8 @@ def _per_parameter(what: str, given: PyTree, space: Space) -> list[Any]:
         own = [None] * len(children) if given is None else structure.flatten_up_to(given)
         return [item for pair in zip(children, own, strict=True) for item in items(*pair)]
 
+    if given is None:
+        return [None] * len(space.supports)
     try:
         return items(space.params, given)
     except (ValueError, TypeError):

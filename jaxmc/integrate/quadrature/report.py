@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.compilation import array_settings
 from jaxmc.diagnostics import weighted
 from jaxmc.diagnostics.columns import Array
 from jaxmc.draws.cloud import Cloud, Estimates
@@ -146,7 +147,7 @@ class Quadrature(Report):
 
 
 @partial(jax.jit, static_argnames=("what", "differentiable"))
-@jax.default_matmul_precision("highest")
+@array_settings()
 def _estimate(
     report: Quadrature, values: PyTree, log_weights: Array, what: str, differentiable: bool
 ) -> PyTree:
@@ -162,7 +163,12 @@ def _estimate(
         else:
             fine = grid.moments(report.apply_maps)
         coarse = grid.coarser().moments(report.apply_maps) if what == "error" else fine
-        found = [(a.mean, a.sd, b.mean - a.mean) for a, b in zip(fine, coarse, strict=True)]
+        shifts = [abs(b.mean - a.mean) for a, b in zip(fine, coarse, strict=True)]
+        if what == "error" and report.sampled is None and any(x.dtype == bool for x in leaves):
+            # Two grids can place the border of an event equally badly.
+            scattered = jax.tree.leaves(report._scattered(log_weights).mean())
+            shifts = [s + abs(x - a.mean) for s, x, a in zip(shifts, scattered, fine, strict=True)]
+        found = [(a.mean, a.sd, shift) for a, shift in zip(fine, shifts, strict=True)]
 
     def error(mean: Array, sd: Array, shift: Array) -> Array:
         rounding = jnp.finfo(mean.dtype).eps * abs(mean) + accuracy.rounding * sd
@@ -173,6 +179,7 @@ def _estimate(
 
 
 @jax.jit
+@array_settings()
 def _quantiles(report: Quadrature, q: Array, others: PyTree) -> PyTree:
     jobs = zip(report.grid.axes, report.marginals, strict=True)
     rows = jnp.stack([axis.quantile(mass, q) for axis, mass in jobs], -1)
@@ -185,6 +192,7 @@ def _quantiles(report: Quadrature, q: Array, others: PyTree) -> PyTree:
 
 
 @jax.jit
+@array_settings()
 def _scatter(report: Quadrature, log_weights: Array) -> tuple[PyTree, jax.Array]:
     """Weighted points spread within the cells, for what has no axis to interpolate along."""
     copies = -(-_FEWEST_SCATTERED // log_weights.size)
@@ -194,6 +202,7 @@ def _scatter(report: Quadrature, log_weights: Array) -> tuple[PyTree, jax.Array]
 
 
 @jax.jit
+@array_settings()
 def _marginal_density(axis: Any, mass: jax.Array) -> tuple[jax.Array, jax.Array]:
     values, log_weights = axis.points(jnp.arange(axis.count))
     density = mass if isinstance(axis, Listed) else mass / jnp.exp(log_weights)

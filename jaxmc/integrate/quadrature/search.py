@@ -20,7 +20,6 @@ _FARTHEST_FREE = 1e17
 _ROUNDS = 40
 
 
-@jax.default_matmul_precision("highest")
 def search(grid: Grid, modes: Modes) -> list[Axis]:
     """`grid` is the one to try, with stretched axes whose bounds mean nothing yet."""
     sd = jnp.linalg.norm(modes.peaks.factor, axis=-1)

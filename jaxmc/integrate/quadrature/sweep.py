@@ -16,7 +16,7 @@ from jaxmc.model.batch import block_length, map_points, tangents_where_weighty
 from jaxmc.model.target import Target
 from jaxmc.trees import PyTree, pytree, static
 
-_SMALLEST_BOX = 2**14
+_SMALLEST_BOX = 2**11
 _MOST_BOXES = 2**17
 
 
