@@ -1,8 +1,9 @@
 """Where and how programs get compiled."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce, wraps
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import jax
@@ -15,6 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SMALL_INPUT = 2**19
 _TOP_ROWS = 16
+_MOST_MAPPED = 0.75
 
 
 def on_cpu() -> bool:
@@ -26,6 +28,17 @@ def is_staged(arguments: PyTree) -> bool:
     """Whether work on `arguments` is being traced, so that the host cannot look at its results."""
     # Inside `jit` even an operation on a constant gives a tracer.
     return is_traced(arguments) or is_traced(jax.device_put(0))
+
+
+def make_room() -> None:
+    """Drop JAX's compiled programs if they are close to Linux's limit on memory mappings.
+
+    On a CPU each model takes about a thousand, for good, and at the limit XLA crashes the process.
+    """
+    with suppress(OSError):  # Other systems have neither these files nor the limit.
+        used = Path("/proc/self/maps").read_bytes().count(b"\n")
+        if used > _MOST_MAPPED * int(Path("/proc/sys/vm/max_map_count").read_bytes()):
+            jax.clear_caches()
 
 
 @contextmanager

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+_MOST_DRAWS = 2**30
+
 
 class InferenceError(RuntimeError):
     """No right answer can be had. The message gives the cause and the next step."""
@@ -27,6 +29,13 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     number = operator.index(value)
     if number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {number}.")
+    return number
+
+
+def draw_count(name: str, value: Any) -> int:
+    """`whole_number`, for draws that JAX's default integers must index."""
+    if (number := whole_number(name, value)) > _MOST_DRAWS:
+        raise ValueError(f"{name} can be at most {_MOST_DRAWS:,}, got {number:,}.")
     return number
 
 

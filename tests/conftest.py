@@ -4,8 +4,15 @@ import jax
 import numpy as np
 import pytest
 
+from jaxmc.compilation import make_room
+
 # Tracing makes many short-lived objects, and each full collection walks all of JAX's caches.
 gc.set_threshold(100_000, 20, 100)
+
+
+@pytest.fixture(autouse=True)
+def _room_to_compile():
+    make_room()
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -81,3 +82,14 @@ def test_programs_lower_for_accelerators_with_no_callback_and_exact_matmuls(plat
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert len(products) > 5
     assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The limit is Linux's.")
+def test_a_new_model_frees_compiled_programs_only_near_the_limit_on_mappings(monkeypatch):
+    cleared = []
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))
+    for share, slope in [(1, 1.2345), (0, 1.2345), (0, 2.3456)]:
+        assert not cleared
+        monkeypatch.setattr("jaxmc.compilation._MOST_MAPPED", share)
+        mc.Target(lambda p, slope=slope: -slope * p, mc.positive())
+    assert cleared

@@ -28,7 +28,7 @@ def test_the_normal_model_by_simulation():
 
 def test_rhat_is_refused_and_left_out():
     draws = mc.direct(KEY, mc.dist.Poisson(3), 1000)
-    with pytest.raises(ValueError, match="independent"):
+    with pytest.raises(ValueError, match="Markov chains"):
         draws.rhat()
     assert list(draws.summary()["x"]) == ["mean", "sd", "5%", "50%", "95%", "mcse", "ess"]
     assert "1,000 independent draws" in repr(draws.summary())

@@ -82,6 +82,15 @@ def test_two_distant_modes_get_their_masses(method):
 
 
 @both
+def test_more_modes_than_the_proposal_has_ellipsoids_are_reported(method):
+    """Each value of k has a narrow mode of its own."""
+    params = {"k": mc.discrete(range(7)), "x": mc.real()}
+    target = mc.Target(lambda p: norm.logpdf(p["x"], 1000 * p["k"]), params)
+    with pytest.raises((mc.InferenceWarning, mc.InferenceError), match=r"more modes|far off"):
+        method(KEY, target, num_draws=N, **{"max_proposals": 1e6} if method is mc.rejection else {})
+
+
+@both
 def test_constrained_and_discrete_parameters_together(method):
     """k has mass in proportion to k, and given it the rate is Gamma(k, 1)."""
 
@@ -198,6 +207,7 @@ def test_rejection_under_jit_and_vmap():
     ("arguments", "message"),
     [
         ({"num_draws": 0}, "at least 1"),
+        ({"num_draws": 10**12}, "at most"),
         ({"num_draws": 1e4}, "integer"),
         ({"key": 0}, "key"),
         ({"proposal": stats.norm()}, "sample"),

@@ -11,16 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.approximate.mixture import Mixture, propose
-from jaxmc.approximate.modes import MOST_MODES, Modes, discrete_coordinates, find_modes
+from jaxmc.approximate.mixture import Mixture, out_of_bins, weigh_points
+from jaxmc.approximate.modes import Modes, discrete_coordinates, find_modes
 from jaxmc.compilation import array_settings, top_k
 from jaxmc.diagnostics.weighted import effective_size, normalize
 from jaxmc.model.target import Target
 from jaxmc.randomness import fast_key
 from jaxmc.trees import Key, is_traced, select
 
+_MOST_ELLIPSOIDS = 4
 _MOST_TO_SPLIT = 8  # Coordinates. With more, spare ellipsoids cost more noise than they gain.
-_MOST_TO_MIX = 64
+_MOST_TO_REFINE = 64  # With more, a round costs much and learns little.
 _LOGISTIC_SD = math.pi / math.sqrt(3)
 _LEAST_SHARE = 0.02
 _ROBUST_DF = 100  # Far draws count as they would under a t with these degrees of freedom.
@@ -30,44 +31,58 @@ _MOST_ROUNDS = 60
 _PATIENCE = 3
 _FEWEST_INSIDE = 8
 _GOOD_EFFICIENCY = 0.8  # In one coordinate; heavy tails cost more in many.
+_OUT_OF_REACH = math.log(1000)  # The weight at a peak, over the mean weight.
 _PURPOSE = 2**30 + 2  # Apart from the draws that the same key goes on to make.
 
 
-def fit_mixture(key: Key, target: Target, start: Any = None) -> Mixture:
-    """From the modes, or from a normal `start`."""
+def fit_mixture(key: Key, target: Target, start: Any = None) -> tuple[Mixture, jax.Array]:
+    """From the modes, or from a normal `start`. Also the share of the modes that it misses."""
     searched = start is None and not discrete_coordinates(target).all()
-    mixture = _adapt(key, target, start, find_modes(target) if searched else None)
+    mixture, missed = _adapt(key, target, start, find_modes(target) if searched else None)
     if is_traced(mixture):
-        return mixture
+        return mixture, missed
     used = np.flatnonzero(mixture.shares)
-    return jax.tree.map(lambda x: np.asarray(x)[used], mixture)
+    return jax.tree.map(lambda x: np.asarray(x)[used], mixture), missed
 
 
 @jax.jit
 @array_settings()
-def _adapt(key: Key, target: Target, start: Any, modes: Modes | None) -> Mixture:
+def _adapt(key: Key, target: Target, start: Any, modes: Modes | None) -> tuple[Mixture, jax.Array]:
     size, key = target.space.size, jax.random.fold_in(fast_key(key), _PURPOSE)
     count = int(np.clip(_PILOT_DRAWS_PER_COORDINATE * size, *_PILOT_DRAWS))
     good_ess = count * _GOOD_EFFICIENCY ** math.sqrt(size)
-    most_rounds = _MOST_ROUNDS if size <= _MOST_TO_MIX else _PATIENCE
+    most_rounds = _MOST_ROUNDS if size <= _MOST_TO_REFINE else _PATIENCE
+
+    peaks = jnp.zeros((size, 0)) if modes is None else out_of_bins(target, modes.peaks.free).T
 
     def one_round(carry: Any) -> Any:
-        done, calm, best, mixture = carry
-        weighed, white, belonging = propose(jax.random.fold_in(key, done), mixture, target, count)
-        ess = effective_size(weighed.log_ratio)
-        mixture = _refit(mixture, weighed.log_ratio, white, belonging)
+        done, calm, best, mixture, _ = carry
+        free = jnp.concatenate([mixture.draw(jax.random.fold_in(key, done), count), peaks], axis=1)
+        weighed, white, belonging = weigh_points(mixture, target, free)
+        log_ratio, at_peaks = jnp.split(weighed.log_ratio, [count])
+        ess, log_mean = effective_size(log_ratio), normalize(log_ratio)[1] - math.log(count)
+        mixture = _refit(mixture, log_ratio, white[..., :count], belonging[..., :count])
         settled = (ess > 2 * _fewest_weighty(size, count)) & (ess < 1.05 * best)
         calm = jnp.where(settled, calm + 1, 0)
         if size <= _MOST_TO_SPLIT:
             splits = settled & (ess < good_ess) & ~mixture.shares.all()
             mixture, calm = select(splits, (_split(mixture), -_PATIENCE), (mixture, calm))
         is_good = (ess > good_ess) & (done > 0)
-        return done + 1, jnp.where(is_good, _PATIENCE, calm), jnp.fmax(ess, best), mixture
+        calm = jnp.where(is_good, _PATIENCE, calm)
+        return done + 1, calm, jnp.fmax(ess, best), mixture, at_peaks > log_mean + _OUT_OF_REACH
 
-    first = (0, 0, jnp.zeros(()), _first_guess(target, start, modes))
-    return jax.lax.while_loop(
-        lambda c: (c[1] < _PATIENCE) & (c[0] < most_rounds), one_round, first
-    )[-1]
+    def unfinished(carry: Any) -> jax.Array:
+        return (carry[1] < _PATIENCE) & (carry[0] < most_rounds)
+
+    first = (
+        0,
+        0,
+        jnp.zeros(()),
+        _first_guess(target, start, modes),
+        jnp.zeros(peaks.shape[1], bool),
+    )
+    *_, mixture, missed = jax.lax.while_loop(unfinished, one_round, first)
+    return mixture, jnp.zeros(()) if modes is None else modes.shares @ missed
 
 
 def _first_guess(target: Target, start: Any, modes: Modes | None) -> Mixture:
@@ -79,7 +94,9 @@ def _first_guess(target: Target, start: Any, modes: Modes | None) -> Mixture:
     else:
         shares, locs, factors = jnp.ones(1), jnp.zeros((1, size)), jnp.eye(size)[None]
     locs, factors = jnp.where(discrete, 0, locs), factors * np.where(discrete, _LOGISTIC_SD, 1)
-    places = np.arange(MOST_MODES if size <= _MOST_TO_SPLIT else len(shares))
+    places = np.arange(
+        _MOST_ELLIPSOIDS if size <= _MOST_TO_SPLIT else min(len(shares), _MOST_ELLIPSOIDS)
+    )
     own = np.where(places < len(shares), places, 0)
     shares = jnp.where(places < len(shares), shares[own], 0)
     return Mixture.of(_floored(shares, shares > 0), locs[own], factors[own])

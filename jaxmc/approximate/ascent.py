@@ -96,7 +96,7 @@ def _lbfgs(density: Density, origin: jax.Array, factor: jax.Array) -> tuple[jax.
         value = density(origin + factor @ z)
         return jnp.where(jnp.isfinite(value), -value, jnp.inf)
 
-    # A zoom line search would take twice as long to compile.
+    # Backtracking needs only values, which keeps the program small.
     search = optax.scale_by_backtracking_linesearch(
         30, decrease_factor=0.3, increase_factor=jnp.inf
     )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.approximate.mixture import Mixture, propose
+from jaxmc.approximate.mixture import Mixture, weigh_points
 from jaxmc.approximate.modes import log_gaussian_volume
 from jaxmc.compilation import array_settings
 from jaxmc.diagnostics import weighted
@@ -165,7 +165,8 @@ def checked(
     fixed_target, fixed, claimed = jax.lax.stop_gradient((target, normal, log_evidence))
     count = int(np.clip(_CHECK_WORK // target.largest_array, *_CHECK_DRAWS))
     mixture = Mixture.of(jnp.ones(1), fixed.loc[None], fixed.factor[None])
-    weighed, white, _ = propose(fast_key(jax.random.key(0)), mixture, fixed_target, count)
+    free = mixture.draw(fast_key(jax.random.key(0)), count)
+    weighed, white, _ = weigh_points(mixture, fixed_target, free)
     squares = (white**2).sum(1)
     own = -squares[0] / 2 - log_gaussian_volume(fixed.factor) - mixture.log_parts(squares)[0]
     (true, log_total), (normal_weights, log_one) = map(weighted.normalize, (weighed.log_ratio, own))

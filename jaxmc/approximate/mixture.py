@@ -95,10 +95,10 @@ def weigh(
     )
 
 
-def propose(
-    key: Key, mixture: Mixture, target: Target, count: int
+def weigh_points(
+    mixture: Mixture, target: Target, free: jax.Array
 ) -> tuple[Weighed, jax.Array, jax.Array]:
-    """Also the whitened draws, and each ellipsoid's responsibility for them."""
+    """Also the whitened points, and each ellipsoid's responsibility for them."""
     discrete = discrete_coordinates(target)
 
     def evaluate(free: jax.Array) -> tuple[PyTree, jax.Array, jax.Array]:
@@ -109,7 +109,6 @@ def propose(
         total = jnp.where(target.space.contains(position), log_density + term, jnp.nan)
         return position, log_density, total + log_jacobian
 
-    free = mixture.draw(key, count)
     white = mixture.whiten(free)
     squared_radii = jnp.concatenate([_times(jnp.ones((1, len(free))), z**2) for z in white])
     parts = apart(mixture.log_parts, squared_radii)
@@ -119,6 +118,12 @@ def propose(
     central = reduce(jnp.minimum, squared_radii) < 25 + 3 * len(free)
     weighed = weigh(positions, log_density, total - log_proposal, central)
     return weighed, white, jnp.exp(parts - log_proposal)
+
+
+def out_of_bins(target: Target, free: jax.Array) -> jax.Array:
+    """From the target's unconstrained coordinates, along a last axis, to the mixture's."""
+    share = ((free + 2) / 4 % 1).clip(1e-7, 1 - 1e-6)
+    return jnp.where(discrete_coordinates(target), jax.scipy.special.logit(share), free)
 
 
 def _into_bins(target: Target, free: jax.Array) -> tuple[jax.Array, Any]:

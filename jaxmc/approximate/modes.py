@@ -17,7 +17,6 @@ from jaxmc.model.target import Point, Target
 from jaxmc.trees import select
 
 MOST_COORDINATES = 4000
-MOST_MODES = 4
 
 _STARTS = 16
 _START_WORK = 2**22
@@ -29,8 +28,7 @@ class Modes(NamedTuple):
     """Distinct peaks along the first axis, the heaviest first. Spare places have no share."""
 
     peaks: Peak
-    log_mass: jax.Array  # By Laplace's formula.
-    shares: jax.Array
+    shares: jax.Array  # Of the mass, by Laplace's formula.
 
 
 def require_few_coordinates(target: Target, method: str) -> None:
@@ -54,9 +52,8 @@ def find_modes(target: Target, init: jax.Array | None = None) -> Modes:
     def from_start(start: jax.Array) -> Peak:
         def density(free: jax.Array) -> jax.Array:
             tether = jnp.where(held, free - start, 0)
-            return (
-                target.unconstrained_log_density(jnp.where(held, start, free)) - tether @ tether / 2
-            )
+            value = target.unconstrained_log_density(jnp.where(held, start, free))
+            return value - tether @ tether / 2
 
         if target.has_gradient():
             return climb(density, start, target.largest_array)
@@ -81,7 +78,13 @@ def _starts(target: Target) -> jax.Array:
     def evaluate(free: jax.Array) -> Point:
         return Point(free, target.unconstrained_log_density(free), jnp.zeros_like(free))
 
-    return find_starts(jax.random.key(0), target, evaluate, count, stretch).free
+    free = find_starts(jax.random.key(0), target, evaluate, count, stretch).free
+    if not (held := discrete_coordinates(target)).any():
+        return free
+    # Each discrete value may have a mode of its own, so the starts take them in turn.
+    turns = np.random.default_rng(0).permuted(np.tile(np.arange(count), (size, 1)), axis=1).T
+    spread = jnp.where(held, (turns + 0.5) * 4 / count - 2, free)
+    return jnp.where(jnp.isfinite(jax.vmap(evaluate)(spread).log_density)[:, None], spread, free)
 
 
 def _distinct(peaks: Peak, held: np.ndarray) -> Modes:
@@ -99,9 +102,9 @@ def _distinct(peaks: Peak, held: np.ndarray) -> Modes:
         distance = (solve_triangular(peaks.factor[best], offsets.T, lower=True) ** 2).sum(0)
         return jnp.where(distance > 1, score, -jnp.inf), (best, score[best])
 
-    order, scores = jax.lax.scan(take_best, score, length=min(MOST_MODES, len(score)))[1]
+    order, scores = jax.lax.scan(take_best, score, length=len(score))[1]
     shares = select(scores[0] > -jnp.inf, jnp.exp(scores - scores[0]), jnp.eye(len(order))[0])
     shares = jnp.where(shares > _NEGLIGIBLE_MODE, shares, 0)
     order = jnp.where(shares > 0, order, order[0])
     chosen = jax.tree.map(lambda x: x[order], peaks)
-    return Modes(chosen, log_mass[order], shares / shares.sum())
+    return Modes(chosen, shares / shares.sum())

@@ -62,7 +62,8 @@ def merge(groups: Moments) -> Moments:
 
 def effective_size(log_weights: jax.Array) -> jax.Array:
     """Kish's (1965) count of equal weights that would be as precise."""
-    return 1 / (normalize(log_weights)[0] ** 2).sum()
+    squares = (normalize(log_weights)[0] ** 2).sum()
+    return jnp.where(squares == 0, 0, 1 / squares)
 
 
 def quantile(x: Array, log_weights: Array, q: Array) -> Array:

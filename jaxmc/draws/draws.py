@@ -18,7 +18,7 @@ from jaxmc.draws.density import Density
 from jaxmc.draws.entries import picker
 from jaxmc.draws.report import Report
 from jaxmc.draws.summary import Summary
-from jaxmc.failure import one_of, warn_of, whole_number
+from jaxmc.failure import draw_count, one_of, warn_of, whole_number
 from jaxmc.randomness import as_key, split_words
 from jaxmc.trees import Key, PyTree, entry_name, is_traced, list_names, named_leaves, pytree
 
@@ -148,7 +148,7 @@ class Draws:
 
         With replacement, `method` is "systematic", which adds the least noise, or "multinomial".
         """
-        key, n = as_key(key), whole_number("n", n)
+        key, n = as_key(key), draw_count("n", n)
         method = one_of("method", method, resampling.METHODS)
         if not replace:
             weighed = self.weighting is not None and not is_traced(self.weighting)

@@ -13,7 +13,7 @@ from jaxmc.diagnostics import pareto
 from jaxmc.diagnostics.columns import Array
 from jaxmc.draws.chains import FEWEST_EFFECTIVE_DRAWS
 from jaxmc.draws.draws import Draws
-from jaxmc.failure import whole_number
+from jaxmc.failure import draw_count
 from jaxmc.integrate.blocks import is_worth_threads, join_blocks, map_blocks
 from jaxmc.integrate.deliver import deliver
 from jaxmc.integrate.proposals import Fitted, Frozen, Source, batch_length, source_of
@@ -30,7 +30,6 @@ _FEWEST_SQUARES = 20  # The sum of the squared weights, over the largest of them
 @pytree
 class Importance(Ratios):
     pareto_k: Array
-    is_fitted: bool = static()
 
     def caption(self, num_chains: int, num_draws: int, stats: PyTree) -> str:
         return f"{num_draws:,} weighted draws; Pareto k {np.max(self.pareto_k):.2f}."
@@ -72,7 +71,7 @@ def importance(key: Key, target: Target, proposal: Any = None, *, num_draws: int
     >>> round(float(draws.mean()["x"]), 2), round(float(draws.log_evidence), 1)
     (0.5, -0.7)
     """
-    key, count = as_key(key), whole_number("num_draws", num_draws)
+    key, count = as_key(key), draw_count("num_draws", num_draws)
     length = even_blocks(count, batch_length(as_target(target)))[1]
     source = source_of(key, proposal, target, length, "mc.importance")
     run = _importance if is_worth_threads(target, count) else _importance_at_once
@@ -125,6 +124,6 @@ def _finish(job: _Job, parts: list[PyTree]) -> Draws:
         log_evidence += gain
     values, log_weights = jax.tree.map(lambda x: x[None], (values, log_weights))
     report = Importance(
-        log_evidence, error, tally, uncovered, gaps, pareto_k, isinstance(proposal, Fitted)
+        log_evidence, error, tally, uncovered, gaps, isinstance(proposal, Fitted), pareto_k
     )
     return Draws(values, report=report, weighting=log_weights)

@@ -9,12 +9,13 @@ import numpy as np
 
 from jaxmc.approximate.adaptive import fit_mixture
 from jaxmc.approximate.gaussian import Gaussian
-from jaxmc.approximate.mixture import Mixture, Weighed, propose, weigh
+from jaxmc.approximate.mixture import Mixture, Weighed, weigh, weigh_points
 from jaxmc.approximate.modes import discrete_coordinates, require_few_coordinates
 from jaxmc.derivatives import detached
 from jaxmc.diagnostics import weighted
 from jaxmc.dist.proposal import as_proposal
 from jaxmc.model.batch import block_length, map_points, points_last
+from jaxmc.model.discrete import Discrete
 from jaxmc.model.program import Program, trace
 from jaxmc.model.target import Target
 from jaxmc.normals import standard_normal
@@ -29,17 +30,18 @@ _PROBE_STEP = 0.5  # In posterior sds.
 @pytree
 class Fitted:
     mixture: Mixture
+    missed: jax.Array  # The share of the modes that are out of its reach.
 
     def ready(self, target: Target, count: int) -> "Fitted":
         return self
 
     def propose(self, key: Key, target: Target, count: int) -> Weighed:
-        return propose(key, self.mixture, target, count)[0]
+        return weigh_points(self.mixture, target, self.mixture.draw(key, count))[0]
 
     def uncovered(
         self, key: Key, target: Target, positions: PyTree, log_ratio: jax.Array
     ) -> jax.Array:
-        return jnp.zeros(())
+        return self.missed
 
 
 @pytree
@@ -73,15 +75,13 @@ class Frozen:
     ) -> jax.Array:
         """The chance that a short Metropolis step from the posterior goes where no proposal can."""
         pick_key, key = jax.random.split(key)
+        # One probe from each column, by weight, stands for the column's whole weight.
         count = min(_PROBES, len(log_ratio))
-        rows = log_ratio[: count * min(len(log_ratio) // count, _DRAWS_PER_PROBE)].reshape(
-            -1, count
-        )
+        depth = min(len(log_ratio) // count, _DRAWS_PER_PROBE)
+        rows = log_ratio[: depth * count].reshape(depth, count)
         picked = count * jax.random.categorical(pick_key, rows, axis=0) + jnp.arange(count)
-        positions, log_ratio = (
-            jax.tree.map(lambda x: x[..., picked], positions),
-            jax.nn.logsumexp(rows, 0),
-        )
+        positions = jax.tree.map(lambda x: x[..., picked], positions)
+        log_ratio = jax.nn.logsumexp(rows, 0)
         space, weights = target.space, weighted.normalize(log_ratio)[0]
         free = map_points(space.unconstrain, positions)
         steps = _PROBE_STEP * weighted.moments(free, log_ratio).sd
@@ -116,9 +116,9 @@ def source_of(
     """What `jit` can take as an argument, to propose `count` points at a time."""
     if proposal is None:
         require_few_coordinates(target, f"Without a proposal, {method}")
-        return Fitted(fit_mixture(key, detached(target)))
+        return Fitted(*fit_mixture(key, detached(target)))
     if adapt and isinstance(proposal, Gaussian) and _same_space(proposal, target):
-        return Fitted(fit_mixture(key, *detached((target, proposal.unconstrained))))
+        return Fitted(*fit_mixture(key, *detached((target, proposal.unconstrained))))
     if all(
         isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in jax.tree.leaves(proposal)
     ):
@@ -141,11 +141,9 @@ def freeze(proposal: PyTree, target: Target, count: int) -> Frozen:
         raise ValueError(
             f"proposal.sample(key, ({count},)) must give the shapes {wanted}, got {given}."
         )
-    for like, x in zip(jax.tree.leaves(shapes), jax.tree.leaves(drawn), strict=True):
-        if (like.dtype.kind == "f") != (x.dtype.kind == "f") and not discrete_coordinates(
-            target
-        ).any():
-            raise ValueError(f"A continuous parameter needs a continuous proposal, got {x.dtype}.")
+    for (name, support), x in zip(target.space.supports, jax.tree.leaves(drawn), strict=True):
+        if x.dtype.kind != "f" and not isinstance(support, Discrete):
+            raise ValueError(f"{name} needs a continuous proposal, but its draws are {x.dtype}.")
     return Frozen(program, trace(log_prob, shapes))
 
 

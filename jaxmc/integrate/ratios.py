@@ -16,7 +16,7 @@ from jaxmc.draws.report import Report
 from jaxmc.model.batch import map_points, points_first, points_last, tangents_where_weighty
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.target import Target
-from jaxmc.trees import PyTree, pytree
+from jaxmc.trees import PyTree, pytree, static
 
 _MOST_FAILED = 1e-3  # For each effective draw.
 _MOST_UNCOVERED = 5e-3
@@ -81,6 +81,7 @@ class Ratios(Report):
     tally: Tally
     uncovered: Array
     coarseness: Array
+    is_fitted: bool = static()
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -105,7 +106,10 @@ class Ratios(Report):
             return [failure]
         found = list(self._doubts())
         if (self.coarseness > COARSEST_POSITION).any():
-            found += Entries(values).rounded(self.coarseness)
+            entries = Entries(values)
+            if self.is_fitted and (names := entries.named(self.coarseness == np.inf)):
+                found.append(f"The draws of {names} are all equal. The posterior may be improper.")
+            found += entries.rounded(self.coarseness)
         return found
 
     def _doubts(self) -> Iterator[str]:
@@ -116,7 +120,13 @@ class Ratios(Report):
                 f"{tally.failed:,.0f} of {tally.count:,.0f} proposals, which got no weight. Where "
                 "the density is zero, return -inf or declare the bound; else mend the overflow."
             )
-        if self.uncovered > _MOST_UNCOVERED:
+        if self.uncovered > _MOST_UNCOVERED and self.is_fitted:
+            yield (
+                "The posterior has more modes than the fitted proposal covers, and about "
+                f"{self.uncovered:.0%} of its mass may be missing. Give a proposal that covers "
+                "them, remove symmetries as mc.ordered does, or use mc.grid."
+            )
+        elif self.uncovered > _MOST_UNCOVERED:
             yield (
                 "The posterior has mass where the proposal has none, and that part is missing "
                 "from the draws and the evidence. Widen the proposal, or leave it out."

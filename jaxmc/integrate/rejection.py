@@ -13,9 +13,9 @@ from jaxmc.diagnostics.columns import Array
 from jaxmc.dist.arguments import FINITE, numbers
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.resampling import first_true
-from jaxmc.failure import whole_number
+from jaxmc.failure import draw_count
 from jaxmc.integrate.deliver import deliver
-from jaxmc.integrate.proposals import Source, batch_length, source_of
+from jaxmc.integrate.proposals import Fitted, Source, batch_length, source_of
 from jaxmc.integrate.ratios import Ratios, Tally, coarseness, with_derivatives
 from jaxmc.model.batch import points_first
 from jaxmc.model.target import Target, as_target
@@ -90,7 +90,7 @@ def rejection(
     >>> round(float(draws.mean()["x"]), 2), round(float(draws.report.acceptance_rate), 2)
     (0.5, 0.45)
     """
-    key, count = as_key(key), whole_number("num_draws", num_draws)
+    key, count = as_key(key), draw_count("num_draws", num_draws)
     length = batch_length(as_target(target))
     if on_cpu():
         length = min(length, max(count // 2, _SHORTEST_BATCH))
@@ -194,9 +194,8 @@ def _rejection(
         )
         log_evidence += gain
     rate = jnp.minimum(_expected_accepts(end) / end.tally.count, 1)
-    report = Rejection(
-        log_evidence, error, end.tally, uncovered, gaps, end.log_bound, rate, end.raises, complete
-    )
+    shared = log_evidence, error, end.tally, uncovered, gaps, isinstance(proposal, Fitted)
+    report = Rejection(*shared, end.log_bound, rate, end.raises, complete)
     values, log_weights = jax.tree.map(lambda x: x[None], (values, log_weights))
     return Draws(values, report=report, weighting=log_weights)
 

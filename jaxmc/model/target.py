@@ -1,12 +1,14 @@
 """A log-density over a pytree of parameters, with its data."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.compilation import is_staged, make_room
 from jaxmc.model.data import as_arrays
 from jaxmc.model.fingerprint import fingerprint
 from jaxmc.model.program import Program, trace
@@ -125,6 +127,8 @@ class Target:
     def _build(self, functions: dict[str, UserFunction], params: PyTree, data: Any) -> None:
         self.space, self.data = space_of(params), as_arrays(data)
         self._terms = {name: self._trace(name, f) for name, f in functions.items()}
+        if not is_staged(self):
+            _before_first_use(tuple(term.operations.checksum for term in self._terms.values()))
 
     def _trace(self, name: str, function: UserFunction) -> Program:
         if not callable(function):
@@ -164,6 +168,11 @@ class Target:
                 f"{_shapes(self.data)} has observations. An array of shape ({shape[0]}, 1) "
                 f"probably met one of shape ({shape[0]},): flatten the first with .ravel()."
             )
+
+
+@cache
+def _before_first_use(model: tuple[int, ...]) -> None:
+    make_room()
 
 
 def as_target(target: Any) -> Target:

@@ -61,11 +61,11 @@ class Accuracy(NamedTuple):
 
     def is_resolved(self, tolerance: float) -> bool:
         """Or beyond what more points could mend."""
-        if self.margins.cut[:, 1].max() > _MOST_CUT_VARIANCE or not self.rounding < tolerance:
+        if not self.rounding < tolerance:
             return True
-        return bool(
-            self.disagreement().max() < tolerance and self.margins.heaviest.max() < _HEAVIEST_CELL
-        )
+        is_cut = self.margins.cut[:, 1].max() > _MOST_CUT_VARIANCE  # Then moments never settle.
+        change = abs(self.evidence_change) if is_cut else self.disagreement().max()
+        return bool(change < tolerance and self.margins.heaviest.max() < _HEAVIEST_CELL)
 
     def problems(self, grid: Grid) -> Iterator[str]:
         margins = self.margins
@@ -152,8 +152,9 @@ def _edge_problem(name: str, axis: Axis, end: int, value: float, share: float) -
         )
     if share > _MOST_CUT:
         return (
-            f"Mass remains at the {where}, where the grid can widen no more. The posterior may be "
-            "improper: check the priors. Or it is too close to a bound for these floats."
+            f"Mass remains at the {where}, after the grid was widened. The posterior may be "
+            "improper: check the priors. Or it has peaks too narrow for these points, or lies too "
+            "close to a bound for these floats."
         )
     return (
         f"The tail at the {where}, is so heavy that the variance may be infinite, and the mean "
