@@ -38,7 +38,7 @@ PROPOSAL = mc.dist.StudentT(4, 2, 1.5)  # Some of its draws are outside the supp
     [
         (mc.grid, 3e-3),
         (lambda target: mc.grid(target, {"rate": (0, 20)}, 5_000_001, "simpson"), 3e-3),
-        # Over seeds, none of these has a relative standard error above 0.6%.
+        # Five standard errors of the noisiest, which is the median's.
         (lambda target: mc.importance(KEY, target, PROPOSAL, num_draws=N), 0.03),
         (lambda target: mc.rejection(KEY, target, PROPOSAL, num_draws=N), 0.03),
     ],

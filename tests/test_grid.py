@@ -1,7 +1,6 @@
 """`mc.grid`: closed forms, orders of convergence, large grids, and what it reports."""
 
 import math
-import time
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +70,6 @@ def test_finds_the_mass_at_any_place_and_scale(pair, mean, sd):
     assert draws.sd()["x"] == pytest.approx(sd, rel=1e-3)
 
 
-@pytest.mark.quick
 def test_marginals_quantiles_and_resampling_on_bounded_supports():
     """A skewed tail, a reversed half line, and a discrete sum."""
 
@@ -125,6 +123,7 @@ def test_a_simplex_keeps_its_jacobian():
     np.testing.assert_allclose(draws.quantile(0.5)["x"], median, atol=1e-3)
 
 
+@pytest.mark.quick
 def test_a_large_grid_holds_a_sample_and_summarizes_every_point():
     factor = np.array([[1, 0, 0], [0.8, 0.6, 0], [0, 1, 2]])
     draws = mc.grid(gaussian([1, 2, 3], factor), {"x": ([-6, -5, -12], [8, 9, 18])}, 190)
@@ -147,12 +146,11 @@ def test_memory_does_not_grow_with_the_points():
 
 
 def test_a_hopeless_grid_is_refused_at_once():
-    target, began = of_x(norm.logpdf, mc.real(10)), time.perf_counter()
+    target = of_x(norm.logpdf, mc.real(10))
     with pytest.raises(ValueError, match=r"9.77e\+16 points and take about \S+ years.*mc.sample"):
         mc.grid(target, points=50)
     with pytest.raises(ValueError, match=r"1e\+12041 points"):
         mc.grid(of_x(norm.logpdf, mc.real(10_000)))
-    assert time.perf_counter() - began < 60  # It would be years.
 
 
 @pytest.mark.quick

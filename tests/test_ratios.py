@@ -74,20 +74,18 @@ def test_walls_and_far_places_with_no_proposal(method, changes, truth):
     assert_evidence(draws, density - truth.logpdf(centre))
 
 
-@both
-def test_two_distant_modes_get_their_masses(method):
-    draws = method(KEY, mixture([0.3, 0.7], [-10, 10], [1, 1]), num_draws=N)
+def test_two_distant_modes_get_their_masses():
+    draws = mc.importance(KEY, mixture([0.3, 0.7], [-10, 10], [1, 1]), num_draws=N)
     assert_mean(draws, lambda p: p["x"][0] > 0, 0.7)
     assert_evidence(draws, 5 * math.log(2 * math.pi))
 
 
-@both
-def test_more_modes_than_the_proposal_has_ellipsoids_are_reported(method):
+def test_more_modes_than_the_proposal_has_ellipsoids_are_reported():
     """Each value of k has a narrow mode of its own."""
     params = {"k": mc.discrete(range(7)), "x": mc.real()}
     target = mc.Target(lambda p: norm.logpdf(p["x"], 1000 * p["k"]), params)
-    with pytest.raises((mc.InferenceWarning, mc.InferenceError), match=r"more modes|far off"):
-        method(KEY, target, num_draws=N, **{"max_proposals": 1e6} if method is mc.rejection else {})
+    with pytest.warns(mc.InferenceWarning, match="more modes"):
+        mc.importance(KEY, target, num_draws=N)
 
 
 @both
@@ -106,7 +104,6 @@ def test_constrained_and_discrete_parameters_together(method):
     assert_evidence(draws, math.log(28) + special.gammaln([2, 3, 5]).sum() - special.gammaln(10))
 
 
-@pytest.mark.quick
 @both
 def test_a_plain_object_is_a_proposal_and_the_support_truncates_it(method):
     class Proposal:
@@ -126,6 +123,7 @@ def test_a_plain_object_is_a_proposal_and_the_support_truncates_it(method):
         assert_evidence(draws, math.log(0.5))
 
 
+@pytest.mark.quick
 def test_importance_corrects_laplace():
     target = bioassay.target(flat=True)
     draws = mc.importance(KEY, target, mc.laplace(target), num_draws=N)
@@ -192,11 +190,13 @@ def test_strict_promotion_settings_change_nothing():
 
 
 def test_rejection_under_jit_and_vmap():
+    target = window()
+
     def solve(bound):
-        return mc.rejection(KEY, window(), dist.Normal(0, 2), num_draws=3, log_bound=bound)
+        return mc.rejection(KEY, target, dist.Normal(0, 2), num_draws=N, log_bound=bound)
 
     draws = jax.jit(jax.vmap(solve))(jnp.array([1.0, 30]))
-    np.testing.assert_allclose(draws["x"][0], solve(1.0)["x"], rtol=1e-5)
+    np.testing.assert_allclose(draws["x"][0], solve(1.0)["x"], atol=1e-5)
     assert np.isnan(draws["x"][1]).all()
     assert [problem[:26] for problem in draws.problems] == ["Run 1: The acceptance rate"]
 

@@ -11,7 +11,6 @@ from scipy import special, stats
 import jaxmc as mc
 from jaxmc.draws.independent import Independent
 
-pytestmark = pytest.mark.quick
 RNG = np.random.default_rng
 
 
@@ -29,6 +28,7 @@ def arviz_smooth(log_weights):
     return array_stats.psislw(-log_weights)  # It takes a log-likelihood.
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("count", [100, 20_000])
 def test_smoothing_matches_arviz(count, dtype):
     rng = RNG(0)
@@ -77,6 +77,7 @@ def test_summaries_honour_weights(scale, shift):
         np.testing.assert_allclose(quantiles["x"], expected, atol=1e-3 * scale)
 
 
+@pytest.mark.quick
 def test_systematic_resampling_rounds_each_expected_count():
     count = 100_000
     weights = RNG(2).exponential(size=count) * (np.arange(count) % 3 > 0)

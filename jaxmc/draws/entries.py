@@ -72,12 +72,13 @@ def rounded_density(typical: Array) -> Iterator[str]:
 
 
 def picker(values: PyTree, name: str) -> Callable[[PyTree], Array]:
-    """The function that takes `beta` or `beta[0]` from a position, given one run's `values`."""
+    """The function that takes `beta` or `beta[0]` from a position, or from draws."""
     leaves = named_leaves(values)
     for which, (own, leaf) in enumerate(leaves):
         if own == name:
-            return lambda position: jax.tree.leaves(position)[which]
+            return lambda tree: jax.tree.leaves(tree)[which]
         for i in range(math.prod(leaf.shape[2:]) if str(name).startswith(f"{own}[") else 0):
             if entry_name(own, leaf.shape[2:], i) == name:
-                return lambda position: jax.tree.leaves(position)[which].ravel()[i]
+                index = np.unravel_index(i, leaf.shape[2:])
+                return lambda tree: jax.tree.leaves(tree)[which][..., *index]
     raise ValueError(f"Nothing is called {name!r}; there are {[own for own, _ in leaves]}.")

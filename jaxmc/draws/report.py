@@ -69,8 +69,8 @@ class Report(abc.ABC):
         return jnp.where(sd > 0, (sd / error) ** 2, jnp.inf).min(initial=jnp.inf)
 
     def density(self, cloud: Cloud, pick: Callable[[PyTree], Array], points: int) -> Density:
-        """Of the entries that `pick` takes from a position, in one run."""
-        entries = Cloud(jax.vmap(jax.vmap(pick))(cloud.values), cloud.log_weights)
+        """Of the entries that `pick` takes from the values of one run."""
+        entries = Cloud(pick(cloud.values), cloud.log_weights)
         return estimate_density(entries, self.ess(entries, "mean"), points)
 
     def mapped(self, cloud: Cloud, fn: Callable[[PyTree], PyTree]) -> Self:

@@ -93,7 +93,8 @@ def resample(
     """Of one run: the values as one chain, their log-weights, and the misplaced weight."""
     choice_key, take_key = jax.random.split(fast_key(key))
     log_weights = source.log_weights.ravel()
-    fixed = jax.lax.stop_gradient(log_weights)
+    # Equal weights are a constant, whose sums XLA would take seconds to fold.
+    fixed = jax.lax.optimization_barrier(jax.lax.stop_gradient(log_weights))
     indices = (METHODS[method] if replace else distinct)(choice_key, fixed, count)
     values = source.report.take(source.cloud, take_key, indices)
     misplaced = 0.0 if replace else jnp.maximum(jnp.exp(fixed) - 1 / count, 0).sum()

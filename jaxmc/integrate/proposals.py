@@ -19,7 +19,7 @@ from jaxmc.model.discrete import Discrete
 from jaxmc.model.program import Program, trace
 from jaxmc.model.target import Target
 from jaxmc.normals import standard_normal
-from jaxmc.randomness import key_shape, standard_key
+from jaxmc.randomness import key_shape, open_uniform, standard_key
 from jaxmc.trees import Key, PyTree, pytree
 
 _PROBES = 512
@@ -78,13 +78,13 @@ class Frozen:
         # One probe from each column, by weight, stands for the column's whole weight.
         count = min(_PROBES, len(log_ratio))
         depth = min(len(log_ratio) // count, _DRAWS_PER_PROBE)
-        rows = log_ratio[: depth * count].reshape(depth, count)
-        picked = count * jax.random.categorical(pick_key, rows, axis=0) + jnp.arange(count)
-        positions = jax.tree.map(lambda x: x[..., picked], positions)
-        log_ratio = jax.nn.logsumexp(rows, 0)
-        space, weights = target.space, weighted.normalize(log_ratio)[0]
+        rows = weighted.normalize(log_ratio[: depth * count])[0].reshape(depth, count)
+        below = jnp.tri(depth) @ rows
+        space, weights = target.space, below[-1]
+        row = (below < open_uniform(pick_key, (count,)) * weights).sum(0)
+        positions = jax.tree.map(lambda x: x[..., count * row + jnp.arange(count)], positions)
         free = map_points(space.unconstrain, positions)
-        steps = _PROBE_STEP * weighted.moments(free, log_ratio).sd
+        steps = _PROBE_STEP * weighted.spread(free, weights)[1]
         steps = jnp.where(discrete_coordinates(target), 1, steps)
         moved = free + steps[:, None] * standard_normal(key, free.shape)
 
@@ -128,7 +128,7 @@ def source_of(
 
 def batch_length(target: Target) -> int:
     """Proposals need several arrays each, and `map_points` takes care of a large density."""
-    return block_length(16 * target.space.size)
+    return block_length(8 * target.space.size)
 
 
 def freeze(proposal: PyTree, target: Target, count: int) -> Frozen:

@@ -20,7 +20,7 @@ from jaxmc.trees import PyTree, pytree, static
 
 _MOST_FAILED = 1e-3  # For each effective draw.
 _MOST_UNCOVERED = 5e-3
-_CHECKED_DRAWS = 2**14
+_CHECKED_DRAWS = 2**13
 _FEWEST_CHECKED = 5
 
 

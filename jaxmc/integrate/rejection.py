@@ -189,9 +189,9 @@ def _rejection(
     log_evidence, error = end.tally.evidence()
     log_evidence, log_weights = jnp.where(complete, log_evidence, jnp.nan), None
     if differentiable:
-        values, log_weights, gain = with_derivatives(
-            target, values, jnp.full(count, -math.log(count), float)
-        )
+        # XLA would take seconds to fold sums over a long constant.
+        log_weights = jax.lax.optimization_barrier(jnp.full(count, -math.log(count), float))
+        values, log_weights, gain = with_derivatives(target, values, log_weights)
         log_evidence += gain
     rate = jnp.minimum(_expected_accepts(end) / end.tally.count, 1)
     shared = log_evidence, error, end.tally, uncovered, gaps, isinstance(proposal, Fitted)

@@ -55,9 +55,9 @@ class Accuracy(NamedTuple):
     def disagreement(self) -> np.ndarray:
         """For each axis, in its sds; on the host."""
         margins = self.margins
-        with np.errstate(all="ignore"):
-            moved = np.maximum(abs(margins.shift), abs(margins.stretch) / 2) / margins.sd
-        return np.maximum(np.where(margins.sd > 0, moved, 0), abs(self.evidence_change))
+        moved = np.maximum(abs(margins.shift), abs(margins.stretch) / 2)
+        unit = np.where(margins.sd > 0, margins.sd, np.inf).astype(float)
+        return np.maximum(moved / unit, abs(self.evidence_change))
 
     def is_resolved(self, tolerance: float) -> bool:
         """Or beyond what more points could mend."""

@@ -140,11 +140,8 @@ def _finish(fine: Grid, parts: list[PyTree]) -> Draws:
     sums, coarse = fine.join([(boxes, void)]), fine.coarser()
     accuracy = assess(fine, sums, coarse, replace(coarse, differentiable=False).sums())
     if log_mass is not None:
-        sampled, entries, log_weights = (
-            None,
-            _all_entries(fine),
-            _unboxed(fine, log_mass) - sums.log_total,
-        )
+        sampled, entries = None, _all_entries(fine)
+        log_weights = _unboxed(fine, log_mass) - sums.log_total
     else:
         sampled, (entries, log_weights, _) = _sample_cells(fine, boxes.log_total)
     values, log_weights = jax.tree.map(

@@ -76,7 +76,6 @@ def default_count(target: Target) -> int:
 
 def axes_of(space: Space, bounds: list[Any], rules: tuple[Rule, ...]) -> list[Axis]:
     """Those without bounds are left for `search` to place."""
-
     one = jnp.ones(())
 
     def axis(support: Support, i: int, limits: Any, rule: Rule) -> Axis:
@@ -126,7 +125,7 @@ def _checked_bounds(name: str, support: Support, pair: Any) -> Any:
     ends = [numbers(f"The bounds of {name}", end, FINITE) for end in pair]
     is_known = not is_traced((ends, support))
     try:
-        ends = (np if is_known else jnp).stack([broadcast(end, support.shape) for end in ends])
+        ends = (np if is_known else jnp).asarray([broadcast(end, support.shape) for end in ends])
     except ValueError:
         raise ValueError(f"The bounds of {name} do not fit its shape {support.shape}.") from None
     ends = ends.astype(default_float())
@@ -135,9 +134,9 @@ def _checked_bounds(name: str, support: Support, pair: Any) -> Any:
     if isinstance(support, Discrete):
         if (ends[0] > support.values[0]).any() or (ends[1] < support.values[-1]).any():
             raise ValueError(f"{name} is summed over all its values: leave its bounds out.")
-    elif not (
-        np.maximum(ends[0], support.limits[0]) < np.minimum(ends[1], support.limits[1])
-    ).all():
+        return ends
+    low, high = np.maximum(ends[0], support.limits[0]), np.minimum(ends[1], support.limits[1])
+    if not (low < high).all():
         raise ValueError(
             f"The bounds of {name} need low < high in {ends.dtype}, and must overlap its support, "
             f"which is {support.describe()}; got {pair!r}."

@@ -92,14 +92,13 @@ class Quadrature(Report):
         return cloud.each_run(of_run)(self, cloud.log_weights)
 
     def density(self, cloud: Cloud, pick: Callable[[PyTree], Array], points: int) -> Density:
-        which = np.array(-1) if self.maps else pick(self._axis_numbers())
+        which = np.array(-1) if self.maps else np.asarray(pick(self._axis_numbers()))
         axes = [self.grid.axes[i] for i in which.ravel() if i >= 0]
         if not axes:
             scattered = self._scattered(cloud.log_weights)
-            entries = Cloud(jax.vmap(jax.vmap(pick))(scattered.values), scattered.log_weights)
-            return estimate_density(
-                entries, entries.for_every_entry(entries.effective_size()), points
-            )
+            entries = scattered._replace(values=pick(scattered.values))
+            ess = entries.for_every_entry(entries.effective_size())
+            return estimate_density(entries, ess, points)
         masses = [self.marginals[i] for i in which.ravel()]
         return stack_entries(list(map(_marginal_density, axes, masses)), which.shape)
 
