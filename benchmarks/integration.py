@@ -4,7 +4,9 @@ python benchmarks/integration.py [part of a name ...]
 """
 
 import math
+import resource
 import sys
+import time
 from functools import partial
 from typing import NamedTuple
 
@@ -202,11 +204,35 @@ def arviz_smooth(log_weights):
     return array_stats.psislw(-log_weights)  # It takes a log-likelihood.
 
 
+def first_calls():
+    """A billion points comes first, so that the peak memory is its own."""
+    model = dose_response()
+    target, bounds = model.target, as_params(model, model.bounds)
+    for name, call in {
+        "grid of 1e9 points": lambda: mc.grid(target, bounds, 31_623),
+        "grid, with bounds": lambda: mc.grid(target, bounds),
+        "grid": lambda: mc.grid(target),
+        "importance, given": lambda: mc.importance(
+            KEY, target, proposal_of(model), num_draws=10**4
+        ),
+        "importance": lambda: mc.importance(KEY, target, num_draws=10**4),
+        "rejection": lambda: mc.rejection(KEY, target, num_draws=10**4),
+        "laplace": lambda: mc.laplace(target),
+    }.items():
+        jax.clear_caches()
+        began = time.perf_counter()
+        np.testing.assert_allclose(call().log_evidence, -4.04, atol=0.1)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        print(f"{name}: {time.perf_counter() - began:.1f} s; peak so far {peak:.2f} GB")
+
+
 def main():
     def wanted(name):
         return not sys.argv[1:] or any(part in name for part in sys.argv[1:])
 
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
+    if wanted("first"):
+        first_calls()
     print("| Model | Method | Small, in ms | Large, in ms |\n|---|---|---|---|")
     models = [("Bioassay", dose_response(), SIZES), ("Robust line", robust_line(), (10**4, 10**6))]
     for title, model, sizes in models:
