@@ -28,8 +28,9 @@ def arviz_smooth(log_weights):
     return array_stats.psislw(-log_weights)  # It takes a log-likelihood.
 
 
+# The tail holds 3√count draws. ArviZ 0.23 rounds that up, and 1.x down.
 @pytest.mark.quick
-@pytest.mark.parametrize("count", [100, 20_000])
+@pytest.mark.parametrize("count", [100, 150**2])
 def test_smoothing_matches_arviz(count, dtype):
     rng = RNG(0)
     rows = [np.log(rng.pareto(1 / k, count)) for k in (0.2, 0.7, 1.5)]
