@@ -4,8 +4,10 @@ from jaxmc import conjugate, diagnostics, dist
 from jaxmc.approximate.laplace import laplace
 from jaxmc.chains.drivers import run, warmup
 from jaxmc.chains.invariance import check_kernel
+from jaxmc.chains.jump import expected_squared_jump
 from jaxmc.chains.sample import sample
 from jaxmc.draws.draws import Draws
+from jaxmc.draws.sensitivity import sensitivity
 from jaxmc.failure import InferenceError, InferenceWarning
 from jaxmc.integrate.direct import direct
 from jaxmc.integrate.importance import importance
@@ -46,6 +48,7 @@ __all__ = [
     "direct",
     "discrete",
     "dist",
+    "expected_squared_jump",
     "gibbs",
     "grid",
     "hmc",
@@ -66,6 +69,7 @@ __all__ = [
     "repeat",
     "run",
     "sample",
+    "sensitivity",
     "simplex",
     "slice_sampler",
     "warmup",

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from threading import Semaphore
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -16,11 +17,19 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
-def thread_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`[function(item) for item in items]`, spread over the cores."""
+def thread_map(
+    function: Callable[[Item], Result], items: Sequence[Item], most: int | None = None
+) -> list[Result]:
+    """`[function(item) for item in items]`, spread over the cores, at `most` so many at once."""
     if min(len(items), core_count()) == 1:
         return [function(item) for item in items]
-    return list(_pool(os.getpid()).map(function, items))
+    turns = Semaphore(most or len(items))
+
+    def in_turn(item: Item) -> Result:
+        with turns:
+            return function(item)
+
+    return list(_pool(os.getpid()).map(in_turn, items))
 
 
 @cache

@@ -5,7 +5,6 @@ import re
 import sys
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import KEY, STANDARD_ERRORS, assert_moments, gaussian
@@ -61,14 +60,6 @@ def test_new_data_of_the_same_shape_compiles_nothing(caplog):
     assert compilations(np.arange(7.0) * 50) == 0
     assert compilations(-np.ones(7), ess=33_333) == 0
     assert compilations(np.ones(7), num_draws=57) == 0
-
-
-def test_a_derivative_of_sample_is_an_error_not_a_wrong_number():
-    def posterior_mean(y):
-        return mc.sample(KEY, location(y), num_draws=10).mean()["mu"]
-
-    with pytest.raises(NotImplementedError, match="accept/reject"):
-        jax.grad(posterior_mean)(jnp.ones(3))
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -120,7 +120,7 @@ def test_a_derivative_through_the_decision_is_an_error_not_a_wrong_number():
         kernel = mc.hmc(gaussian(), step_size, 2)
         return kernel(KEY, kernel.init({"x": jnp.ones(3)})).position["x"][0]
 
-    with pytest.raises(NotImplementedError, match="accept/reject"):
+    with pytest.raises(mc.InferenceError, match="accept/reject"):
         jax.grad(end)(0.5)
 
 

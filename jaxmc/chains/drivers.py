@@ -6,15 +6,26 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.chains import rounds
 from jaxmc.chains.collect import Collector, in_users_order
+from jaxmc.chains.differentiate import (
+    hand_over,
+    posterior_scores,
+    scored_run,
+    take_over,
+    with_given_derivatives,
+    without_slopes,
+)
 from jaxmc.chains.progress import Progress
 from jaxmc.chains.runner import Runner
 from jaxmc.chains.starts import check_starts, one_chain, point_of
 from jaxmc.chains.stepping import Chains, advance, chains_first, chains_last, new_chains
 from jaxmc.compilation import is_staged, light_jit
+from jaxmc.derivatives import differentiated_as
+from jaxmc.diagnostics.scores import Scores
 from jaxmc.draws.chains import ChainReport
 from jaxmc.draws.draws import Draws, draws_first
 from jaxmc.failure import InferenceWarning, whole_number
@@ -24,6 +35,8 @@ from jaxmc.model.discrete import Discrete
 from jaxmc.model.target import Point
 from jaxmc.randomness import as_key
 from jaxmc.trees import Key, is_traced, named_leaves
+
+_ONLY_ONCE = "mc.run has first derivatives only. mc.sample has higher ones, by the model."
 
 
 def warmup(
@@ -40,9 +53,9 @@ def warmup(
     the chains are stationary, or after exactly `num_warmup` steps.
     """
     kernel = adopt(kernel)
-    plan = rounds.make_plan(kernel, _count_chains(states), num_warmup)
-    frozen, chains = enter(as_key(key), kernel, states)
-    state = begin(frozen, chains, plan=plan)
+    plan = rounds.make_plan(kernel, count_chains(states), num_warmup)
+    given, chains = enter(as_key(key), kernel, take_over(states)[0])
+    state = begin(*without_slopes(given, chains), plan=plan)
     if is_staged(state):
         state = rounds.finish_staged(state, plan)
     else:
@@ -56,7 +69,15 @@ def warmup(
                 InferenceWarning,
                 stacklevel=2,
             )
-    return kernel.with_tuning(state.kernel), _leave(state.chains.states)
+    states = _leave(state.chains.states)
+    if is_traced(given.target):
+        assert given.target is not None
+        position = jax.tree.map(lambda x: x[:, None], states.position)
+        position, score = jax.tree.map(
+            lambda x: x[:, 0], posterior_scores(given.target, position, ())
+        )
+        states = hand_over(states.replace(position=position), score)
+    return kernel.with_tuning(with_given_derivatives(state.kernel, given)), states
 
 
 def run(
@@ -64,26 +85,35 @@ def run(
 ) -> tuple[Any, Draws]:
     """Step every chain `num_steps` times, tuning nothing; return the last states and the draws."""
     num_steps = whole_number("num_steps", num_steps)
-    _count_chains(states)
+    count, (states, before) = count_chains(states), take_over(states)
     kernel, chains = enter(as_key(key), kernel, states)
     report = new_report(kernel)
-    if is_staged((kernel, chains)):
-        chains, draws = draw_staged(kernel, chains, report, num_steps)
-    else:
-        collector = Collector(Runner(kernel, chains, 1), kernel, chains, report)
-        with Progress("Sampling", None, progress) as bar:
-            collector.draw_up_to(num_steps, bar, in_users_order)
-        chains, draws = collector.chains, collector.result()
-    return _leave(chains.states), draws
+    if is_staged((kernel, chains, before)):
+        before = np.zeros(count) if before is None else before
+        chains, draws = draw_staged(kernel, chains, report, before, num_steps)
+        states = hand_over(_leave(chains.states), draws.scores.of_draws[:, -1])
+        return states, draws.drawn_from(kernel.target)
+    collector = Collector(Runner(kernel, chains, 1), kernel, chains, report)
+    with Progress("Sampling", None, progress) as bar:
+        collector.draw_up_to(num_steps, bar, in_users_order)
+    return _leave(collector.chains.states), collector.result().drawn_from(kernel.target)
 
 
 @partial(jax.jit, static_argnames="length")
 def draw_staged(
-    kernel: Kernel, chains: Chains, report: ChainReport, length: int
+    kernel: Kernel, chains: Chains, report: ChainReport, before: jax.Array, length: int
 ) -> tuple[Chains, Draws]:
-    chains, record = advance(kernel, chains, length, 1, length, 1)
-    report = replace(report, divergences=record.divergences.sum())
-    return chains, Draws(draws_first(record.position), draws_first(record.stats), report)
+    """`before` is each chain's score on arrival."""
+
+    def plain(kernel: Kernel, chains: Chains, before: jax.Array) -> Any:
+        chains, record = advance(kernel, chains, length, 1, length, 1)
+        zeros = jnp.zeros((len(before), length))
+        return chains, *draws_first(record[:2]), Scores(zeros, zeros)
+
+    steps = differentiated_as(plain, partial(scored_run, length=length), _ONLY_ONCE)
+    chains, position, stats, scores = steps(kernel, chains, before)
+    report = replace(report, divergences=jnp.sum(stats.get("diverged", 0), dtype=jnp.int32))
+    return chains, Draws(position, stats, report, scores=scores)
 
 
 def new_report(kernel: Kernel, **fields: Any) -> ChainReport:
@@ -98,7 +128,7 @@ def new_report(kernel: Kernel, **fields: Any) -> ChainReport:
     return ChainReport(**fields, fixed=entries([~s.varies for s in supports]), discrete=discrete)
 
 
-def _count_chains(states: Any) -> int:
+def count_chains(states: Any) -> int:
     shapes = {name: np.shape(leaf) for name, leaf in named_leaves(states)}
     counts = {shape[0] if shape else 0 for shape in shapes.values()}
     if len(counts) != 1 or 0 in counts:

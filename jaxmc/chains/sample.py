@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxmc.chains import rounds
 from jaxmc.chains.collect import Collector, default_budget
+from jaxmc.chains.differentiate import posterior_scores, without_slopes
 from jaxmc.chains.drivers import begin, draw_staged, enter, new_report
 from jaxmc.chains.progress import Progress
 from jaxmc.chains.rounds import Plan, Warmup
@@ -16,7 +18,9 @@ from jaxmc.chains.runner import Runner
 from jaxmc.chains.starts import check_starts, evaluate_start, find_starts, given_starts, user_states
 from jaxmc.chains.stepping import new_chains
 from jaxmc.compilation import is_staged, light_jit
+from jaxmc.derivatives import detached
 from jaxmc.diagnostics.mixing import FEWEST_DRAWS
+from jaxmc.diagnostics.scores import Scores
 from jaxmc.draws.draws import Draws
 from jaxmc.failure import warn_of, whole_number
 from jaxmc.kernels.base import Kernel, visible
@@ -73,16 +77,37 @@ def sample(
     if max_steps is not None:
         max_steps = whole_number("max_steps", max_steps, minimum=FEWEST_DRAWS)
     wanted = _wanted_ess(ess, num_draws, max_steps)
-    if num_draws is None and is_staged((key, target_or_kernel, init)):
+    if num_draws is None and is_staged(detached((key, target_or_kernel, init))):
         raise ValueError("Under jit or vmap the length of a run must be fixed: pass num_draws=.")
-    state, plan = _start(key, target_or_kernel, init, num_chains, num_warmup)
-
+    state, plan, given = _start(key, target_or_kernel, init, num_chains, num_warmup)
     if num_draws is not None and is_staged(state):
-        state = rounds.finish_staged(state, plan)
-        warm = rounds.steps_taken(state.rounds, plan)
-        report = new_report(state.kernel, num_warmup=warm, stationary=state.drift.stationary)
-        return draw_staged(state.kernel, state.chains, report, num_draws)[1]
+        draws = _sample_staged(state, plan, num_draws)
+    else:
+        draws = _sample_on_host(state, plan, num_draws, wanted, max_steps, progress)
+        warn_of(draws.problems)
+    target = given[0].target
+    if target is not None and is_traced((given, draws)):
+        values, scores = posterior_scores(target, draws.cloud.values, given)
+        draws = Draws(values, detached(draws.stats), draws.report, scores=Scores(scores))
+    return draws.drawn_from(target)
 
+
+def _sample_staged(state: Warmup, plan: Plan, num_draws: int) -> Draws:
+    state = rounds.finish_staged(state, plan)
+    warm = rounds.steps_taken(state.rounds, plan)
+    report = new_report(state.kernel, num_warmup=warm, stationary=state.drift.stationary)
+    before = np.zeros(state.chains.keys.shape[-1])
+    return draw_staged(state.kernel, state.chains, report, before, num_draws)[1]
+
+
+def _sample_on_host(
+    state: Warmup,
+    plan: Plan,
+    num_draws: int | None,
+    wanted: int,
+    max_steps: int | None,
+    progress: bool | None,
+) -> Draws:
     runner = Runner(state.kernel, state.chains, plan.round_length)
     state = rounds.finish_on_host(state, plan, runner, progress)
     report = new_report(
@@ -101,7 +126,6 @@ def sample(
             checkup = collector.checkup()
     draws = collector.result()
     vars(draws)["problems"] = checkup.problems()  # Fills the cache with checks already made.
-    warn_of(draws.problems)
     return draws
 
 
@@ -121,14 +145,15 @@ def _wanted_ess(ess: Any, num_draws: int | None, max_steps: int | None) -> int:
 
 def _start(
     key: Key, kernel: Any, init: PyTree, num_chains: int | None, num_warmup: int | None
-) -> tuple[Warmup, Plan]:
+) -> tuple[Warmup, Plan, tuple[Kernel, PyTree]]:
+    """Also the kernel and the starts as given, with any derivatives; the run itself has none."""
     if isinstance(kernel, Target):
         kernel = default_kernel(kernel)
     if not isinstance(kernel, Kernel) or kernel.target is None:
         kernel, chains = enter(key, kernel, user_states(kernel, init, num_chains))
         _require_all_updated(kernel, visible(chains.states)[0])
         plan = rounds.make_plan(kernel, chains.keys.shape[-1], num_warmup)
-        return begin(kernel, chains, plan=plan), plan
+        return begin(*without_slopes(kernel, chains), plan=plan), plan, (kernel, None)
 
     positions, num_chains = given_starts(kernel.target, init, num_chains)
     plan = rounds.make_plan(kernel, num_chains, num_warmup)
@@ -136,10 +161,12 @@ def _start(
     if kernel.updates is None:  # It holds users' functions.
         kernel = kernel.freeze(jax.eval_shape(lambda position: kernel.init(position), shapes))
     _require_all_updated(kernel, shapes)
+    given = kernel, positions
+    kernel, positions = without_slopes(*given)
     state, points = _begin_on_target(key, kernel, positions, num_chains=num_chains, plan=plan)
     if not is_traced(points):
         check_starts(kernel, points, given=init is not None)
-    return state, plan
+    return state, plan, given
 
 
 def _require_all_updated(kernel: Kernel, position: PyTree) -> None:

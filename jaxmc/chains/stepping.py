@@ -40,9 +40,15 @@ def chains_first(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), tree)
 
 
-def step_all(kernel: Kernel, chains: Chains) -> Chains:
+def step_keys(chains: Chains) -> tuple[jax.Array, Key]:
+    """The keys that the chains keep, and those of their next step."""
     words = jax.vmap(lambda key: split_words(key, 2), in_axes=-1, out_axes=-1)(chains.keys)
-    return Chains(words[0], kernel.step_chains(standard_key(words[1].T), chains.states))
+    return words[0], standard_key(words[1].T)
+
+
+def step_all(kernel: Kernel, chains: Chains) -> Chains:
+    kept, key = step_keys(chains)
+    return Chains(kept, kernel.step_chains(key, chains.states))
 
 
 def advance(

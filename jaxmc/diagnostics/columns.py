@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.derivatives import detached
 from jaxmc.parallel import thread_map
 from jaxmc.trees import is_traced
 
@@ -20,15 +21,27 @@ Array: TypeAlias = Any
 # Columns are handled in groups of about this many numbers: enough that threads seldom wait for
 # the interpreter, and few enough to stay in cache.
 _GROUP_SIZE = 2**19
+# A group takes about this many copies of itself to work on, which limits the threads of large jobs.
+_WORKING_COPIES = 8
+_SMALL_JOB = 2**26
 
 
 def as_columns(x: Array, batch_axes: int = 0) -> Array:
     """From `(*batch, chain, draw, *shape)`; the columns run over `(*batch, *shape)`."""
-    if not is_traced(x) and all(device.platform == "cpu" for device in _devices(x)):
+    if in_host_memory(x):
         x = np.asarray(x)
     chains, draws = x.shape[batch_axes : batch_axes + 2]
     x = x.__array_namespace__().moveaxis(x, (batch_axes + 1, batch_axes), (-2, -1))
     return x.reshape(x.size // (draws * chains), draws, chains)
+
+
+def from_columns(result: Array, shape: tuple[int, ...], batch_axes: int) -> Array:
+    """From `(*extra, column)` to `(*batch, *extra, *entries)`, for draws of this `shape`."""
+    extra, batch = result.shape[:-1], list(range(batch_axes))
+    result = result.reshape((*extra, *shape[:batch_axes], *shape[batch_axes + 2 :]))
+    if not (extra and batch):
+        return result
+    return result.__array_namespace__().moveaxis(result, [len(extra) + i for i in batch], batch)
 
 
 def map_columns(statistic: Callable[[Array], Array], *leaves: Array) -> Array:
@@ -46,12 +59,31 @@ def map_columns(statistic: Callable[[Array], Array], *leaves: Array) -> Array:
 
     width = max(1, _GROUP_SIZE // math.prod(leaves[0].shape[1:]))
     groups = [x[i : i + width] for x in leaves for i in range(0, max(len(x), 1), width)]
-    return np.concatenate(thread_map(of_group, groups), axis=-1)
+    room = max(sum(x.size for x in leaves), _SMALL_JOB)
+    most = max(2, room // (_WORKING_COPIES * max(groups[0].size, 1)))
+    return np.concatenate(thread_map(of_group, groups, most), axis=-1)
 
 
 def pooled(columns: Array) -> Array:
     """`(column, draw * chain)`."""
     return columns.reshape(len(columns), columns.shape[1] * columns.shape[2])
+
+
+def in_order(columns: Array) -> Array:
+    return columns.__array_namespace__().sort(pooled(columns), axis=1, stable=False)
+
+
+def without_middle(x: Array) -> Array:
+    """With an even number of draws, which lie along the second axis."""
+    n = x.shape[1] // 2
+    if not x.shape[1] % 2:
+        return x
+    return x.__array_namespace__().concatenate([x[:, :n], x[:, n + 1 :]], axis=1)
+
+
+def spectrum(x: Array) -> Array:
+    """Along the third axis, padded so that products of two do not wrap around."""
+    return x.__array_namespace__().fft.rfft(x, 1 << (2 * x.shape[2] - 1).bit_length(), axis=2)
 
 
 def resolution(columns: np.ndarray, sd: np.ndarray) -> np.ndarray:
@@ -65,7 +97,8 @@ def mean(columns: Array) -> Array:
 
 def standardize(columns: Array) -> tuple[Array, Array]:
     """Deviations from the mean, scaled so that their powers cannot overflow; and that scale."""
-    xp, low, high = columns.__array_namespace__(), pooled(columns).min(1), pooled(columns).max(1)
+    xp, fixed = columns.__array_namespace__(), detached(pooled(columns))
+    low, high = fixed.min(1), fixed.max(1)
     constant = low == high
     deviation = columns - xp.where(constant, low, mean(columns))[:, None, None]
     deviation *= 1 / xp.where(constant, 1, high - low)[:, None, None]
@@ -83,5 +116,7 @@ def sum_of_squares(x: Array) -> Array:
     return rows.sum(tuple(range(1, rows.ndim)))
 
 
-def _devices(x: Array) -> set[jax.Device]:
-    return x.devices() if isinstance(x, jax.Array) else set()
+def in_host_memory(x: Array) -> bool:
+    if not isinstance(x, jax.Array):
+        return True
+    return not is_traced(x) and all(device.platform == "cpu" for device in x.devices())

@@ -1,20 +1,25 @@
-"""Effective sample size and split R-hat, of `(column, draw, chain)` arrays.
+"""The variance of chains within and between them, and its correlation over time.
 
-Both follow Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021), without rank normalization.
-Where they are undefined, as for constant or infinite draws, they are NaN.
+Where a result is undefined, as for constant or infinite draws, it is NaN.
 """
 
 import math
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxmc.diagnostics.columns import Array, standardize, sum_of_squares
+from jaxmc.derivatives import detached, moving_as
+from jaxmc.diagnostics.columns import Array, spectrum, sum_of_squares, without_middle
+from jaxmc.diagnostics.scores import Scores, split_changes
 
 FEWEST_DRAWS = 4
 
 # Well-mixed chains need only their first few lags, which cost far less than an FFT.
 _DIRECT_LAGS = (8, 24, 96)
+_MIXED = 0.1  # The variance between halves, over that within them.
+_FLOOR = 2
 
 
 class SplitChains:
@@ -23,23 +28,27 @@ class SplitChains:
     A NumPy `deviation` is overwritten: fresh memory costs more here than the arithmetic does.
     """
 
-    def __init__(self, deviation: Array) -> None:
-        self.xp = xp = deviation.__array_namespace__()
+    def __init__(self, deviation: Array, scores: Scores | None = None) -> None:
+        self.xp = deviation.__array_namespace__()
         width, draws, chains = deviation.shape
         self.length = n = draws // 2
-        if draws % 2:
-            deviation = xp.concatenate([deviation[:, :n], deviation[:, n + 1 :]], axis=1)
-        halves = deviation.reshape(width, 2, n, chains)
+        halves = without_middle(deviation).reshape(width, 2, n, chains)
         self.means = halves.sum(2) / n
         halves -= self.means[:, :, None]
         self.centred = halves
         self.between = self.means.var((1, 2), ddof=1)
         biased_within = sum_of_squares(self.centred) / (2 * n * chains)
+        self._covariance_change: Array = 0
+        self._is_scored, self._mixed = scores is not None, self.between < _MIXED * biased_within
+        if scores is not None:
+            change, self._covariance_change = split_changes(scores, self.means, halves, self._mixed)
+            self.between += change
+            biased_within += self._covariance_change[:, 0]
         self.within = biased_within * n / (n - 1)
         self.total = biased_within + self.between
 
     def rhat(self) -> Array:
-        return self.xp.sqrt(self.total / self.within)
+        return scale_reduction(self.within, self.between, self.length)
 
     def ess(self) -> Array:
         size = 2 * self.length * self.centred.shape[-1]
@@ -50,7 +59,8 @@ class SplitChains:
             return self.length * self.between / self.total
         lags = 2 * ((self.length - 1) // 2)
         if self.xp is not np:
-            return self._sum_lags(_all_lags(self.centred)[:, :lags], slice(None))[0]
+            covariance = autocovariance(self.centred) + self._covariance_change
+            return self._sum_lags(covariance[:, :lags], slice(None))[0]
         time = np.empty_like(self.total)
         pending, covariance = np.arange(len(time)), np.empty((len(time), 0), time.dtype)
         for count in [count for count in _DIRECT_LAGS if count < lags] + [lags]:
@@ -59,7 +69,7 @@ class SplitChains:
                 more = _some_lags(centred, covariance.shape[1], count)
                 covariance = np.concatenate([covariance, more], axis=1)
             else:
-                covariance = _all_lags(centred)[:, :count]
+                covariance = autocovariance(centred)[:, :count]
             time[pending], ended = self._sum_lags(covariance, pending)
             pending, covariance = pending[~ended], covariance[~ended]
             if not len(pending):
@@ -72,39 +82,36 @@ class SplitChains:
         rho = 1 - (self.within[which, None] - covariance) / self.total[which, None]
         even = xp.concatenate([xp.ones_like(rho[:, :1]), rho[:, 2::2]], axis=1)
         pairs = even + rho[:, 1::2]
-        monotone = xp.minimum.accumulate(pairs, axis=1)
+        monotone = np.minimum.accumulate(pairs, axis=1) if xp is np else _running_minimum(pairs)
         last = xp.sum(monotone[:, :-1] > 0, axis=1, keepdims=True)
         index = xp.arange(pairs.shape[1])
         tail = xp.where((even > 0) | (pairs >= 0), even, 0)
         terms = xp.where(index < last, 2 * monotone, xp.where(index == last, tail, 0))
-        return xp.where(xp.isnan(pairs[:, 0]), xp.nan, terms.sum(1) - 1), ~(monotone[:, -1] > 0)
+        time = terms.sum(1) - 1
+        if self._is_scored:
+            # Once the lags are down to their noise, the lowest stands for all later ones. Its
+            # derivative would be that noise many times over, so those keep their share instead.
+            floor = (monotone < pairs) & (monotone < _FLOOR * (self.between / self.total)[:, None])
+            rest = time - (terms * (floor & self._mixed[:, None])).sum(1)
+            time = moving_as(time, rest * detached(xp.where(2 * rest > time, time / rest, 1)))
+        return xp.where(xp.isnan(pairs[:, 0]), xp.nan, time), ~(monotone[:, -1] > 0)
 
 
-def ess_of_mean(columns: Array) -> Array:
-    return _undefined(columns) if _too_short(columns) else _split(columns).ess()
+def scale_reduction(within: Array, between: Array, length: int) -> Array:
+    """R-hat, from the mean variance of chains and the variance of their means."""
+    return ((length - 1) / length + between / within) ** 0.5
 
 
-def ess_of_sd(columns: Array) -> Array:
-    """The effective sample size of (x - mean)²."""
-    if _too_short(columns):
-        return _undefined(columns)
-    return SplitChains(standardize(columns)[0] ** 2).ess()
+def autocovariance(centred: Array) -> Array:
+    """Of `(column, half, draw, chain)` at every lag, averaged over halves and chains."""
+    xp, n, waves = centred.__array_namespace__(), centred.shape[2], spectrum(centred)
+    return xp.fft.irfft((waves.real**2 + waves.imag**2).mean((1, 3)), axis=1)[:, :n] / n
 
 
-def rhat(columns: Array) -> Array:
-    return _undefined(columns) if _too_short(columns) else _split(columns).rhat()
-
-
-def _split(columns: Array) -> SplitChains:
-    return SplitChains(standardize(columns)[0])
-
-
-def _too_short(columns: Array) -> bool:
-    return bool(columns.shape[1] < FEWEST_DRAWS)
-
-
-def _undefined(columns: Array) -> Array:
-    return columns[:, 0, 0] * math.nan
+def _running_minimum(x: jax.Array) -> jax.Array:
+    """As a choice of places, whose derivative compiles far faster than that of `cummin`."""
+    is_least = x <= jax.lax.cummin(jax.lax.stop_gradient(x), 1)
+    return jnp.take_along_axis(x, jax.lax.cummax(is_least * jnp.arange(x.shape[1]), 1), 1)
 
 
 def _some_lags(centred: np.ndarray, first: int, stop: int) -> np.ndarray:
@@ -120,11 +127,3 @@ def _some_lags(centred: np.ndarray, first: int, stop: int) -> np.ndarray:
     end = flat[:, :, -reach:]
     padded_end = np.concatenate([end, np.zeros_like(end)], axis=2)
     return (products(flat) + products(padded_end)) / (2 * n * chains)
-
-
-def _all_lags(centred: Array) -> Array:
-    xp, n = centred.__array_namespace__(), centred.shape[2]
-    padded = 1 << (2 * n - 1).bit_length()
-    spectrum = xp.fft.rfft(centred, padded, axis=2)
-    power = (spectrum.real**2 + spectrum.imag**2).mean((1, 3))
-    return xp.fft.irfft(power, padded, axis=1)[:, :n] / n

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.compilation import array_settings, top_k
+from jaxmc.diagnostics.columns import Array
 from jaxmc.dist.base import as_array
 
 _FEWEST_IN_TAIL = 5
+_LARGEST_K = 0.7
 
 
 def pareto_smooth(log_weights: Any) -> tuple[jax.Array, jax.Array]:
@@ -45,7 +47,7 @@ def smooth(log_weights: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     top, which = top[:-1], which[:-1]
     count = (top > cutoff).sum()
     excess = jnp.where(top > cutoff, -jnp.exp(top) * jnp.expm1(cutoff - top), 0)
-    k, scale = _fit(excess, count)
+    k, scale = fit(excess, count)
     k = jnp.where((count < _FEWEST_IN_TAIL) | jnp.isnan(k), jnp.inf, k)
     k = jnp.where((count == 0) | ((top == 0).sum() >= _FEWEST_IN_TAIL), -jnp.inf, k)
     log_above = jnp.log((jnp.arange(len(top)) + 0.5) / count)
@@ -58,6 +60,11 @@ def smooth(log_weights: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 def tail_length(count: int) -> int:
     return math.ceil(min(count / 5, 3 * math.sqrt(count)))
+
+
+def largest_safe_k(count: int) -> float:
+    """Above 0.5 the variance is infinite; k̂ has a standard error of 1.5 over this root."""
+    return min(0.5 + 2 * 1.5 / math.sqrt(tail_length(count)), _LARGEST_K)
 
 
 @jax.jit
@@ -74,24 +81,27 @@ def _largest(x: jax.Array, count: int) -> jax.Array:
     return which[jnp.argsort(-x[which])]
 
 
-def _fit(excess: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+def fit(excess: Array, count: Array) -> tuple[Array, Array]:
     """The shape and scale of a generalized Pareto, by Zhang and Stephens's (2009) posterior mean.
 
     `excess` has `count` positive entries, from the largest down, and then zeros.
     """
-    rank = jnp.arange(30 + math.isqrt(len(excess))) + 0.5
-    candidates = 30 + jnp.floor(jnp.sqrt(count))
+    xp = excess.__array_namespace__()
+    rank = xp.arange(30 + math.isqrt(len(excess))) + 0.5
+    candidates = 30 + xp.floor(xp.sqrt(count))
     quartile = excess[count - (count + 2) // 4]
-    rates = 1 / excess[0] + (1 - jnp.sqrt(candidates / jnp.minimum(rank, candidates - 0.5))) / (
+    rates = 1 / excess[0] + (1 - xp.sqrt(candidates / xp.minimum(rank, candidates - 0.5))) / (
         3 * quartile
     )
 
-    def shape_at(rate: jax.Array) -> jax.Array:
-        return jnp.log1p(-rate[..., None] * excess).sum(-1) / count
+    def shape_at(rate: Array) -> Array:
+        return xp.log1p(-rate[..., None] * excess).sum(-1) / count
 
     shapes = shape_at(rates)
-    log_likelihood = count * (jnp.log(-rates * quartile / shapes) - shapes)
-    usable = (rank < candidates) & jnp.isfinite(log_likelihood)
-    rate = (jax.nn.softmax(log_likelihood, where=usable) * rates).sum()
+    log_likelihood = count * (xp.log(-rates * quartile / shapes) - shapes)
+    usable = (rank < candidates) & xp.isfinite(log_likelihood)
+    log_likelihood = xp.where(usable, log_likelihood, -math.inf)
+    weights = xp.exp(log_likelihood - log_likelihood.max())
+    rate = (weights * rates).sum() / weights.sum()
     shape = shape_at(rate)
     return (count * shape + 5) / (count + 10), -shape / rate  # Ten draws' worth of prior at 0.5.

@@ -6,10 +6,12 @@ from functools import cached_property
 import jax
 import numpy as np
 
-from jaxmc.diagnostics import mixing
-from jaxmc.diagnostics.columns import Array, sd
+from jaxmc.diagnostics import estimators
+from jaxmc.diagnostics.apply import Statistic
+from jaxmc.diagnostics.columns import Array, map_columns
 from jaxmc.diagnostics.health import Health, examine, frozen_chains
 from jaxmc.diagnostics.mixing import FEWEST_DRAWS
+from jaxmc.diagnostics.suspects import suspect
 from jaxmc.draws.cloud import Cloud
 from jaxmc.draws.entries import Entries, rounded_density
 from jaxmc.draws.report import Report
@@ -20,6 +22,7 @@ FEWEST_EFFECTIVE_DRAWS = 100
 DIVERGENCE_RATE = 1e-3
 
 _FROZEN_AFTER = 50
+_MOST_STUCK = 0.25  # A larger share is a mode, which chains disagree about.
 
 
 @pytree
@@ -56,18 +59,19 @@ class ChainReport(Report):
         return f"{num_chains:,} chains x {num_draws:,} draws"
 
     def mcse(self, cloud: Cloud) -> PyTree:
-        return cloud.summarize(lambda x: sd(x) / mixing.ess_of_mean(x) ** 0.5)
+        return cloud.diagnose(Statistic(estimators.mean_error))
 
     def ess(self, cloud: Cloud, method: str) -> PyTree:
-        return cloud.summarize(mixing.ess_of_mean if method == "mean" else mixing.ess_of_sd)
+        return cloud.diagnose(Statistic(estimators.SIZES[method]))
 
-    def rhat(self, cloud: Cloud) -> PyTree:
-        return cloud.summarize(mixing.rhat)
+    def rhat(self, cloud: Cloud, method: str) -> PyTree:
+        return cloud.diagnose(Statistic(estimators.RHATS[method]))
 
     def diagnostics(self, cloud: Cloud, sd: PyTree) -> dict[str, PyTree]:
         ess = self.ess(cloud, "mean")
         mcse = jax.tree.map(lambda sd, ess: np.asarray(sd) / np.sqrt(ess), sd, ess)
-        return {"mcse": mcse, "ess": ess, "ess_sd": self.ess(cloud, "sd"), "rhat": self.rhat(cloud)}
+        rhat = self.rhat(cloud, "split")
+        return {"mcse": mcse, "ess": ess, "ess_sd": self.ess(cloud, "sd"), "rhat": rhat}
 
 
 class Checkup(Entries):
@@ -113,7 +117,7 @@ class Checkup(Entries):
                 "Some chains have no finite log-density, so they could not start. Look for NaN "
                 "in the data, a start outside the support, or a support that does not match."
             ]
-        found = [*self._divergences(), *self._rounded_density(), *self._frozen()]
+        found = [*self._divergences(), *self._rounded_density(), *self._suspects()]
         if self.draws >= FEWEST_DRAWS:
             found += [*self._degenerate(), *self.unconverged(), *self._too_few()]
         elif not self.report.stationary:
@@ -126,9 +130,7 @@ class Checkup(Entries):
 
     def unconverged(self) -> Iterator[str]:
         health, report = self.health, self.report
-        # Chains that mixed during warm-up need not mix again within a shorter run.
-        excused = report.stationary and self.steps < report.num_warmup
-        if not excused and (names := self.named(health.disagrees, health.rhat)):
+        if not self._is_excused and (names := self.named(health.disagrees, health.rhat)):
             yield (
                 f"Chains disagree about {names} (R-hat up to "
                 f"{health.rhat[health.disagrees].max():.3g}). The posterior may have several "
@@ -167,18 +169,43 @@ class Checkup(Entries):
             )
         yield from self.rounded(np.where(np.isnan(health.ess), 0, health.resolution))
 
-    def _frozen(self) -> Iterator[str]:
-        continuous = len(self.report.discrete) < len(self.varies)
-        if (
-            continuous
-            and self.steps >= _FROZEN_AFTER
-            and len(frozen := frozen_chains(self.columns))
-        ):
+    @property
+    def _is_excused(self) -> bool:
+        """Chains that mixed during warm-up need not mix again within a shorter run."""
+        return bool(self.report.stationary and self.steps < self.report.num_warmup)
+
+    def _suspects(self) -> Iterator[str]:
+        continuous = self.varies.copy()
+        continuous[list(self.report.discrete)] = False
+        if not continuous.any():
+            return
+        stuck, frozen, duplicated = map_columns(suspect, *self.columns) & continuous
+
+        def some(mask: Array) -> tuple[str, str, str]:
+            which = np.flatnonzero(mask.any(1))
+            count = f"{len(which):,} of {self.chains:,} chains"
+            return count, list_names([str(i) for i in which], most=8), self.named(mask.any(0))
+
+        if duplicated.any():
             yield (
-                f"{len(frozen):,} of {self.chains:,} chains never moved "
-                f"({list_names([str(i) for i in frozen])}): the steps are too long for where "
-                "they stand. Leave the tuning to warm-up, or reparameterize."
-            )
+                "{} are copies of others ({}) in {}, so the ESS is overstated and R-hat means "
+                "nothing. Give each chain its own key, from jax.random.split."
+            ).format(*some(duplicated))
+        if self.steps < _FROZEN_AFTER:
+            return
+        frozen[frozen_chains(self.columns)] = continuous
+        if frozen.any():
+            yield (
+                "{} never moved ({}) in {}: the steps are too long for where they stand. Leave "
+                "the tuning to warm-up, or reparameterize."
+            ).format(*some(frozen))
+        stuck &= ~frozen & (stuck.mean(0) <= _MOST_STUCK)
+        if stuck.any() and not self._is_excused:
+            yield (
+                "{} stay far from the rest ({}) in {}. They are in another mode or stuck in a "
+                "tail, and have the wrong share of the draws. Look at where they are, and warm up "
+                "for longer or reparameterize."
+            ).format(*some(stuck))
 
     def _divergences(self) -> Iterator[str]:
         count, total = int(self.report.divergences), self.steps * self.chains

@@ -9,10 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.compilation import array_settings, is_staged
+from jaxmc.derivatives import detached, differentiated_as, is_float, moving_as
 from jaxmc.diagnostics import columns, weighted
-from jaxmc.diagnostics.columns import Array, as_columns, map_columns
-from jaxmc.model.batch import block_length, even_blocks, points_last
+from jaxmc.diagnostics.apply import Statistic, diagnose
+from jaxmc.diagnostics.columns import Array, as_columns, from_columns, map_columns
+from jaxmc.diagnostics.scores import Scores
+from jaxmc.model.batch import block_length, even_blocks, map_points, points_first, points_last
+from jaxmc.model.jumps import guard_jumps
+from jaxmc.model.program import Program, trace
 from jaxmc.trees import PyTree, is_traced
+
+_JUMPS = (
+    "These draws move as the derivative is taken, and the function compares or rounds them, where "
+    "autodiff would see no slope. Use a continuous one, such as jnp.maximum or a sigmoid."
+)
+_MAPPED_AT_ONCE = 2**24
 
 
 class Estimates(NamedTuple):
@@ -25,19 +36,26 @@ class Cloud(NamedTuple):
     values: PyTree  # With the axes `(*batch, chain, draw)` in front.
     log_weights: Array | None
     batch: tuple[int, ...] = ()
+    scores: Scores | None = None  # Only where there are no weights to carry a derivative.
 
     @property
     def size(self) -> int:
         return int(np.prod(jax.tree.leaves(self.values)[0].shape[len(self.batch) :][:2]))
 
     def mean(self) -> PyTree:
-        return self.summarize(columns.mean) if self.log_weights is None else self._weigh("mean")
+        if self.log_weights is not None:
+            return self._weigh("mean")
+        return self._scored(Cloud.mean) if self._is_scored else self.summarize(columns.mean)
 
     def sd(self) -> PyTree:
-        return self.summarize(columns.sd) if self.log_weights is None else self._weigh("sd")
+        if self.log_weights is not None:
+            return self._weigh("sd")
+        return self._scored(Cloud.sd) if self._is_scored else self.summarize(columns.sd)
 
     def error(self) -> PyTree:
         """The standard error of the mean, if the draws are independent."""
+        if self._is_scored:
+            return self._scored(Cloud.error)
         if self.log_weights is None:
             return self.summarize(lambda x: columns.sd(x) / self.size**0.5)
         return self._weigh("error")
@@ -60,11 +78,31 @@ class Cloud(NamedTuple):
 
             return Cloud(values, None).summarize(statistic, is_traced((q, log_weights)))
 
+        if self._is_scored:
+            return self._scored(Cloud.quantile, q)
         if self.log_weights is None:
             return self.summarize(of_equals, is_traced(q))
         return self.each_run(of_run)(self.values, self.log_weights)
 
-    def weighty_values(self) -> PyTree:
+    def map(self, fn: Callable[[PyTree], PyTree]) -> PyTree:
+        """The values of `fn(position)`, in bounded memory."""
+        values, program = self._weighty_values(), trace(fn, self.shapes)
+        results = jax.tree.leaves(program.operations.result)
+        if self._is_scored or not all(map(is_float, results)):
+            _, (values,) = guard_jumps(_JUMPS, program, values)
+        if program.operations.largest_array * self.size <= _MAPPED_AT_ONCE:
+            return self.each_run(jax.vmap(jax.vmap(program)))(values)
+        return self.each_run(partial(_map_in_blocks, program))(values)
+
+    @property
+    def shapes(self) -> PyTree:
+        """The shape and dtype of each leaf of one position."""
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[len(self.batch) + 2 :], jnp.result_type(x)),
+            self.values,
+        )
+
+    def _weighty_values(self) -> PyTree:
         """With the heaviest draw standing in for those of no weight, if derivatives may be taken.
 
         A function may be NaN there, and its derivative would stay NaN when multiplied by zero.
@@ -96,20 +134,50 @@ class Cloud(NamedTuple):
 
     def summarize(self, statistic: Callable[[Array], Array], traced: bool = False) -> PyTree:
         """A statistic of `(column, draw, chain)` arrays, which sees no weights."""
-        batch = list(range(len(self.batch)))
 
         def of_leaf(leaf: Array) -> jax.Array:
-            x = as_columns(leaf, len(batch))
+            x = as_columns(leaf, len(self.batch))
             result = map_columns(statistic, jnp.asarray(x) if traced else x)
-            extra = result.shape[:-1]
-            result = result.reshape((*extra, *self.batch, *leaf.shape[len(batch) + 2 :]))
-            xp = result.__array_namespace__()
-            return jax.device_put(xp.moveaxis(result, [len(extra) + i for i in batch], batch))
+            return jax.device_put(from_columns(result, leaf.shape, len(self.batch)))
 
         return jax.tree.map(of_leaf, self.values)
 
+    def diagnose(self, statistic: Statistic) -> PyTree:
+        return diagnose(
+            statistic, self.values, len(self.batch), self.scores if self._is_scored else None
+        )
+
+    @property
+    def _is_scored(self) -> bool:
+        return is_traced(self.scores)
+
+    def _scored(self, estimate: Callable[..., PyTree], *options: Array) -> PyTree:
+        """The estimate with equal weights, and its derivative with the scores as log-weights."""
+        batch = self.batch
+
+        def plain(values: PyTree, scores: Scores, *options: Array) -> PyTree:
+            return estimate(Cloud(values, None, batch), *options)
+
+        def weighed(values: PyTree, scores: Scores, *options: Array) -> PyTree:
+            moving = estimate(Cloud(values, scores.of_draws, batch), *options)
+            return moving_as(plain(detached(values), scores, *detached(options)), moving)
+
+        return differentiated_as(plain, weighed)(self.values, self.scores, *options)
+
     def _weigh(self, what: str) -> PyTree:
         return self.each_run(partial(_estimate, what=what))(self.values, self.log_weights)
+
+
+@jax.jit
+def _map_in_blocks(program: Program, values: PyTree) -> PyTree:
+    axes = jax.tree.leaves(values)[0].shape[:2]
+    results = points_first(map_points(program, points_last(in_a_row(values))))
+    return jax.tree.map(lambda x: x.reshape(*axes, *x.shape[1:]), results)
+
+
+def in_a_row(values: PyTree) -> PyTree:
+    """With one axis in place of `(chain, draw)`."""
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), values)
 
 
 _effective_size = jax.jit(weighted.effective_size)

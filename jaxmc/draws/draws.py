@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import field
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.derivatives import detached, without_derivative
 from jaxmc.diagnostics.columns import Array
-from jaxmc.draws import resampling
+from jaxmc.diagnostics.scores import Scores
+from jaxmc.draws import resampling, reweighting
 from jaxmc.draws.chains import ChainReport
 from jaxmc.draws.cloud import Cloud
 from jaxmc.draws.density import Density
@@ -19,11 +20,20 @@ from jaxmc.draws.entries import picker
 from jaxmc.draws.report import Report
 from jaxmc.draws.summary import Summary
 from jaxmc.failure import draw_count, one_of, warn_of, whole_number
+from jaxmc.model.target import Target
 from jaxmc.randomness import as_key, split_words
-from jaxmc.trees import Key, PyTree, entry_name, is_traced, list_names, named_leaves, pytree
+from jaxmc.trees import Key, PyTree, entry_name, is_traced, list_names, named_leaves
+
+_FIELDS = ("values", "stats", "report", "origin", "weighting", "scores")
+_RAW = (
+    "The derivative of these draws is partly in their chances, which arrays taken from them do "
+    "not carry. Use draws.expect(f), mean(), sd(), ess() or rhat(), or give mc.diagnostics.ess "
+    "the Draws itself; or apply jax.lax.stop_gradient."
+)
+_FROM_A_GRID = 2**17
 
 
-@pytree
+@jax.tree_util.register_pytree_with_keys_class
 class Draws:
     """Posterior draws. Each leaf of `values` and `stats` has leading `(chain, draw)` axes.
 
@@ -31,25 +41,64 @@ class Draws:
     out of `jax.vmap` keeps its batch axes in front, and so do its summaries.
     """
 
-    values: PyTree
-    stats: dict[str, Any] = field(default_factory=dict)
-    report: Report = ChainReport()
-    origin: PyTree = None  # After `map`, the values that were sampled: `problems` is about those.
-    weighting: Array = None  # Normalized log-weights, or None if all are equal.
+    def __init__(
+        self,
+        values: PyTree,
+        stats: dict[str, Any] | None = None,
+        report: Report | None = None,
+        origin: PyTree = None,
+        weighting: Array = None,
+        scores: Scores | None = None,
+    ) -> None:
+        self._values, self._stats = values, {} if stats is None else stats
+        self.report = ChainReport() if report is None else report
+        self.origin = origin  # After `map`, the values that were sampled, which `problems` checks.
+        self.weighting = weighting  # Normalized log-weights, or None if all are equal.
+        self.scores = scores  # The derivatives of equal log-weights.
+        # Not a leaf, since it would bring the data into every copy and file.
+        self._target: Target | None = None
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        keys = map(jax.tree_util.GetAttrKey, _FIELDS)
+        return list(zip(keys, self.tree_flatten()[0], strict=True)), None
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+        fields = self._values, self._stats, self.report, self.origin, self.weighting, self.scores
+        return fields, None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, fields: Any) -> "Draws":
+        return cls(*fields)
+
+    def __reduce__(self) -> Any:
+        return Draws, self.tree_flatten()[0]
+
+    def drawn_from(self, target: Target | None) -> "Draws":
+        """Itself, with a note of its target for `reweight`."""
+        self._target = target
+        return self
+
+    @property
+    def values(self) -> PyTree:
+        return without_derivative(self._values, self.scores, _RAW)
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        return without_derivative(self._stats, self.scores, _RAW)
 
     def __getitem__(self, name: Any) -> PyTree:
-        if isinstance(name, str) and hasattr(self.values, "_fields"):
+        if isinstance(name, str) and hasattr(self._values, "_fields"):
             return getattr(self.values, name)
         return self.values[name]
 
     @property
     def num_chains(self) -> int:
-        return int(jax.tree.leaves(self.values)[0].shape[len(self._batch)])
+        return int(jax.tree.leaves(self._values)[0].shape[len(self._batch)])
 
     @property
     def num_draws(self) -> int:
         """Per chain."""
-        return int(jax.tree.leaves(self.values)[0].shape[len(self._batch) + 1])
+        return int(jax.tree.leaves(self._values)[0].shape[len(self._batch) + 1])
 
     @property
     def log_weights(self) -> jax.Array:
@@ -57,7 +106,10 @@ class Draws:
         if self.weighting is not None:
             return self.weighting
         shape = (*self._batch, self.num_chains, self.num_draws)
-        return jnp.full(shape, -math.log(self.cloud.size), float)
+        equal = jnp.full(shape, -math.log(self.cloud.size), float)
+        if self.scores is None:
+            return equal
+        return equal + self.scores.of_draws - self.scores.of_draws.mean((-2, -1), keepdims=True)
 
     @property
     def log_evidence(self) -> jax.Array:
@@ -78,7 +130,7 @@ class Draws:
 
     @property
     def cloud(self) -> Cloud:
-        return Cloud(self.values, self.weighting, self._batch)
+        return Cloud(self._values, self.weighting, self._batch, self.scores)
 
     def mean(self) -> PyTree:
         return self.report.mean(self.cloud)
@@ -105,18 +157,17 @@ class Draws:
         return self.report.mcse(self.cloud)
 
     def ess(self, method: str = "mean") -> PyTree:
-        """The effective sample size of x ("mean"), or of (x - mean)² ("sd")."""
-        return self.report.ess(self.cloud, one_of("method", method, ["mean", "sd"]))
+        """The effective sample size of x ("mean") or (x - mean)² ("sd"); or "bulk" or "tail"."""
+        return self.report.ess(self.cloud, one_of("method", method, ["mean", "sd", "bulk", "tail"]))
 
-    def rhat(self) -> PyTree:
-        """Split R-hat. Healthy chains give about 1 + 1 / (effective draws per chain)."""
-        return self.report.rhat(self.cloud)
+    def rhat(self, method: str = "split") -> PyTree:
+        """By "split" or "rank". Healthy chains give about 1 + 1 / (effective draws per chain)."""
+        return self.report.rhat(self.cloud, one_of("method", method, ["split", "rank"]))
 
     def map(self, fn: Callable[[PyTree], PyTree]) -> "Draws":
         """The draws of `fn(position)`."""
-        values = self.cloud.each_run(jax.vmap(jax.vmap(fn)))(self.cloud.weighty_values())
-        report = self.report.mapped(self.cloud, fn)
-        return Draws(values, self.stats, report, self._sampled, self.weighting)
+        values, report = self.cloud.map(fn), self.report.mapped(self.cloud, fn)
+        return Draws(values, self._stats, report, self._sampled, self.weighting, self.scores)
 
     def expect(self, fn: Callable[[PyTree], PyTree]) -> PyTree:
         """The posterior mean of `fn(position)`."""
@@ -125,7 +176,7 @@ class Draws:
     def probability(self, event: Callable[[PyTree], PyTree]) -> PyTree:
         """The posterior probability that `event(position)` is true."""
         happened = self.map(event)
-        for leaf in jax.tree.leaves(happened.values):
+        for leaf in jax.tree.leaves(happened._values):
             if leaf.dtype != bool:
                 raise TypeError(f"event must return booleans, got {leaf.dtype}; see expect().")
         return happened.mean()
@@ -138,7 +189,7 @@ class Draws:
         self._require_values("density()")
         if self._batch:
             raise ValueError("density() takes one run: jax.tree.map(lambda x: x[i], draws).")
-        pick = picker(self.values, name)
+        pick = picker(self._values, name)
         return self.report.density(self.cloud, pick, whole_number("points", points, minimum=2))
 
     def resample(
@@ -159,17 +210,39 @@ class Draws:
             key = split_words(key, math.prod(self._batch)).reshape(*self._batch, 2)
         of_run = partial(resampling.resample, count=n, method=method, replace=bool(replace))
         values, equal, misplaced = self.cloud.each_run(of_run)(key, self)
-        weighting = equal - math.log(n) if is_traced(self.weighting) else None
-        draws = Draws(values, {}, resampling.Resampled(self, misplaced), None, weighting)
+        scores = Scores(equal) if is_traced((self.weighting, self.scores)) else None
+        draws = Draws(values, {}, resampling.Resampled(self, misplaced), scores=scores)
         if not replace and not is_traced(draws):
             warn_of(draws.problems)
+        return draws.drawn_from(self._target)
+
+    def reweight(self, target: Target, *, source: Target | None = None) -> "Draws":
+        """The same draws, weighted toward another `target`; `report.pareto_k` says how well.
+
+        `source` is their own target, which must be given if they came out of `jit` or a file.
+        """
+        source = self._target if source is None else source
+        if source is None or self.origin is not None or self._batch:
+            raise ValueError(
+                "reweight() takes one run, before any map(), and needs its target: give source= "
+                "for draws that came out of jit or a file."
+            )
+        draws = self.as_sample()
+        values, log_weights, report = reweighting.reweight(detached(draws), source, target)
+        draws = Draws(values, draws._stats, report, None, log_weights).drawn_from(target)
+        if not is_traced(draws):
+            warn_of(draws.problems)
         return draws
+
+    def as_sample(self) -> "Draws":
+        """Itself, or in place of a grid many draws from it."""
+        return self if self.report.is_sample else self.resample(jax.random.key(0), _FROM_A_GRID)
 
     @cached_property
     def problems(self) -> list[str]:
         """One sentence for each check that failed; empty when all is well."""
         self._require_values("problems")
-        run = jax.tree.map(np.asarray, (self._sampled, self.stats, self.report))
+        run = jax.tree.map(np.asarray, (self._sampled, self._stats, self.report))
         return problems_of_runs(run, self._batch, lambda one: one[2].problems(*one[:2]))
 
     def summary(self) -> Summary:
@@ -190,11 +263,11 @@ class Draws:
             for name, leaf in named_leaves(table["mean"])
             for i in range(leaf.size)
         ]
-        caption = self.report.caption(self.num_chains, self.num_draws, self.stats)
+        caption = self.report.caption(self.num_chains, self.num_draws, self._stats)
         return Summary(names, {h: flat(tree) for h, tree in table.items()}, caption, self.problems)
 
     def __repr__(self) -> str:
-        names = list_names([name for name, _ in named_leaves(self.values)], most=8)
+        names = list_names([name for name, _ in named_leaves(self._values)], most=8)
         return f"Draws({self.report.count(self.num_chains, self.num_draws)} of {names})"
 
     @property
@@ -203,7 +276,7 @@ class Draws:
 
     @property
     def _sampled(self) -> PyTree:
-        return self.values if self.origin is None else self.origin
+        return self._values if self.origin is None else self.origin
 
     def _require_values(self, what: str) -> None:
         if is_traced(self):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.diagnostics.columns import Array
-from jaxmc.draws.cloud import Cloud
+from jaxmc.draws.cloud import Cloud, in_a_row
 from jaxmc.draws.density import Density, estimate_density
 from jaxmc.trees import Key, PyTree
 
@@ -27,6 +27,11 @@ class Report(abc.ABC):
 
     @abc.abstractmethod
     def caption(self, num_chains: int, num_draws: int, stats: PyTree) -> str: ...
+
+    @property
+    def is_sample(self) -> bool:
+        """Whether the draws are random, so that they can be given new weights."""
+        return True
 
     def count(self, num_chains: int, num_draws: int) -> str:
         return f"{num_draws:,} draws"
@@ -53,7 +58,7 @@ class Report(abc.ABC):
     def ess(self, cloud: Cloud, method: str) -> PyTree:
         return cloud.for_every_entry(cloud.effective_size())
 
-    def rhat(self, cloud: Cloud) -> PyTree:
+    def rhat(self, cloud: Cloud, method: str) -> PyTree:
         raise ValueError("R-hat is about Markov chains, and these draws come from none.")
 
     def diagnostics(self, cloud: Cloud, sd: PyTree) -> dict[str, PyTree]:
@@ -79,6 +84,4 @@ class Report(abc.ABC):
 
     def take(self, cloud: Cloud, key: Key, indices: jax.Array) -> PyTree:
         """The draws of one run that resampling chose, along one leading axis."""
-        return jax.tree.map(
-            lambda x: jnp.reshape(x, (cloud.size, *x.shape[2:]))[indices], cloud.values
-        )
+        return jax.tree.map(lambda x: jnp.asarray(x)[indices], in_a_row(cloud.values))

@@ -71,8 +71,10 @@ class Summary:
                 return f"{value:,.0f}"
             if heading == "rhat":
                 return f"{value:.3f}"
-            if heading in ("mcse", "error"):
+            if heading.endswith(("mcse", "error")):
                 return f"{value:.2g}"
+            if "sd" not in self.columns:
+                return f"{value:.3g}"
             return _to_precision_of(float(self.columns["sd"][i]), value)
 
         return [self.names[i], *(text(h, float(c[i])) for h, c in self.columns.items())]

@@ -7,12 +7,13 @@ import numpy as np
 
 from jaxmc.draws.draws import Draws
 from jaxmc.failure import InferenceError, warn_of
+from jaxmc.model.target import Target
 from jaxmc.trees import is_traced
 
 
-def deliver(draws: Draws) -> Draws:
+def deliver(draws: Draws, target: Target) -> Draws:
     """Raise or warn, if the values are known. Under `jax.grad` alone they are."""
-    known: Any = draws
+    known: Any = draws.drawn_from(target)
     if is_traced(draws) and is_traced(known := jax.lax.stop_gradient(draws)):
         return draws
     if known.problems and (failure := jax.tree.map(np.asarray, known.report).failure()):

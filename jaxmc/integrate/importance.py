@@ -1,6 +1,5 @@
 """Self-normalized importance sampling."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,13 +16,13 @@ from jaxmc.failure import draw_count
 from jaxmc.integrate.blocks import is_worth_threads, join_blocks, map_blocks
 from jaxmc.integrate.deliver import deliver
 from jaxmc.integrate.proposals import Fitted, Frozen, Source, batch_length, source_of
-from jaxmc.integrate.ratios import Ratios, Tally, coarseness, with_derivatives
+from jaxmc.integrate.ratios import Ratios, Tally, coarseness
 from jaxmc.model.batch import even_blocks, points_first, points_last
+from jaxmc.model.response import with_derivatives
 from jaxmc.model.target import Target, as_target
 from jaxmc.randomness import as_key, fast_key
 from jaxmc.trees import Key, PyTree, is_traced, pytree, static
 
-_LARGEST_K = 0.7
 _FEWEST_SQUARES = 20  # The sum of the squared weights, over the largest of them.
 
 
@@ -36,9 +35,7 @@ class Importance(Ratios):
 
     def _doubts(self) -> Iterator[str]:
         count, ess = self.tally.count, self.tally.effective_size
-        # Above 0.5 the variance is infinite; k̂ has a standard error of 1.5 over this root.
-        noise = 1.5 / math.sqrt(pareto.tail_length(count))
-        limit = min(0.5 + 2 * noise, _LARGEST_K)
+        limit = pareto.largest_safe_k(count)
         # k̂ has no scale, so it can be high where the largest weight is harmless. The fitted
         # proposal has tails that bound the weights, and is doubted only once that one matters.
         matters = (
@@ -75,7 +72,7 @@ def importance(key: Key, target: Target, proposal: Any = None, *, num_draws: int
     length = even_blocks(count, batch_length(as_target(target)))[1]
     source = source_of(key, proposal, target, length, "mc.importance")
     run = _importance if is_worth_threads(target, count) else _importance_at_once
-    return deliver(run(_Job(key, target, source, count, length, is_traced(target))))
+    return deliver(run(_Job(key, target, source, count, length, is_traced(target))), target)
 
 
 @pytree

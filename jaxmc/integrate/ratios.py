@@ -1,4 +1,4 @@
-"""What importance and rejection sampling share: the evidence, checks and derivatives that come
+"""What importance and rejection sampling share: the evidence and the checks that come
 from the ratios of target to proposal."""
 
 from collections.abc import Iterator
@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.approximate.mixture import Weighed
-from jaxmc.derivatives import detached
 from jaxmc.diagnostics import weighted
 from jaxmc.diagnostics.columns import Array
 from jaxmc.draws.entries import COARSEST_POSITION, Entries, rounded_density
 from jaxmc.draws.report import Report
-from jaxmc.model.batch import map_points, points_first, points_last, tangents_where_weighty
+from jaxmc.model.batch import points_last
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.target import Target
 from jaxmc.trees import PyTree, pytree, static
@@ -133,21 +132,6 @@ class Ratios(Report):
             )
         if tally.lowest < tally.height:  # A constant loses nothing to rounding.
             yield from rounded_density(tally.height)
-
-
-def with_derivatives(
-    target: Target, values: PyTree, log_weights: jax.Array
-) -> tuple[PyTree, jax.Array, jax.Array]:
-    """The same draws and normalized weights, and zero to add to the evidence, all as functions of
-    the target: draws hold still in unconstrained space, and their weights follow the density."""
-
-    def at(free: jax.Array) -> tuple[PyTree, jax.Array]:
-        return target.space.constrain(free)[0], target.unconstrained_log_density(free)
-
-    free = map_points(detached(target.space).unconstrain, points_last(values))
-    moves, scores = tangents_where_weighty(at, free, log_weights)
-    gain = jax.nn.logsumexp(log_weights + scores) - jax.nn.logsumexp(log_weights)
-    return jax.tree.map(jnp.add, values, points_first(moves)), log_weights + scores - gain, gain
 
 
 def coarseness(target: Target, values: PyTree, log_weights: jax.Array) -> jax.Array:

@@ -10,14 +10,16 @@ import numpy as np
 
 from jaxmc.compilation import array_settings, on_cpu
 from jaxmc.diagnostics.columns import Array
+from jaxmc.diagnostics.scores import Scores
 from jaxmc.dist.arguments import FINITE, numbers
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.resampling import first_true
 from jaxmc.failure import draw_count
 from jaxmc.integrate.deliver import deliver
 from jaxmc.integrate.proposals import Fitted, Source, batch_length, source_of
-from jaxmc.integrate.ratios import Ratios, Tally, coarseness, with_derivatives
+from jaxmc.integrate.ratios import Ratios, Tally, coarseness
 from jaxmc.model.batch import points_first
+from jaxmc.model.response import with_scores
 from jaxmc.model.target import Target, as_target
 from jaxmc.normals import two_uniforms
 from jaxmc.randomness import as_key, fast_key
@@ -106,9 +108,8 @@ def rejection(
         )
     budget = _one_number("max_proposals", max_proposals)
     source = source_of(key, proposal, target, length, "mc.rejection", adapt=log_bound is None)
-    return deliver(
-        _rejection(key, target, source, log_bound, budget, count, length, is_traced(target))
-    )
+    draws = _rejection(key, target, source, log_bound, budget, count, length, is_traced(target))
+    return deliver(draws, target)
 
 
 class _Progress(NamedTuple):
@@ -187,17 +188,15 @@ def _rejection(
     uncovered = proposal.uncovered(probe_key, fixed, probed, equal)
     gaps = coarseness(fixed, points_first(probed), equal)
     log_evidence, error = end.tally.evidence()
-    log_evidence, log_weights = jnp.where(complete, log_evidence, jnp.nan), None
+    log_evidence, scores = jnp.where(complete, log_evidence, jnp.nan), None
     if differentiable:
-        # XLA would take seconds to fold sums over a long constant.
-        log_weights = jax.lax.optimization_barrier(jnp.full(count, -math.log(count), float))
-        values, log_weights, gain = with_derivatives(target, values, log_weights)
+        values, changes, gain = with_scores(target, values)
+        scores = Scores(changes[None])
         log_evidence += gain
     rate = jnp.minimum(_expected_accepts(end) / end.tally.count, 1)
     shared = log_evidence, error, end.tally, uncovered, gaps, isinstance(proposal, Fitted)
     report = Rejection(*shared, end.log_bound, rate, end.raises, complete)
-    values, log_weights = jax.tree.map(lambda x: x[None], (values, log_weights))
-    return Draws(values, report=report, weighting=log_weights)
+    return Draws(jax.tree.map(lambda x: x[None], values), report=report, scores=scores)
 
 
 def _expected_accepts(state: _Progress) -> jax.Array:

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.derivatives import refuse_derivatives
 from jaxmc.dist import Categorical
 from jaxmc.dist.arguments import NON_NEGATIVE, known, numbers
 from jaxmc.dist.special import log
 from jaxmc.failure import whole_number
-from jaxmc.kernels.accept import refuse_derivatives
+from jaxmc.kernels.accept import UNSEEN_DECISION
 from jaxmc.kernels.base import Kernel, OwnState, Tuned, each_chain
 from jaxmc.kernels.noise import is_batch, split
 from jaxmc.kernels.user import as_part
@@ -172,7 +173,7 @@ class Mixture(Composite):
 
     def step(self, key: Key, state: CompositeState) -> CompositeState:
         choice_key, *keys = split(key, len(self.kernels) + 1)
-        choice = jax.tree.map(refuse_derivatives, self.choice)
+        choice = refuse_derivatives(self.choice, UNSEEN_DECISION)
         chosen = each_chain(choice.sample, is_batch(key))(choice_key)
         position, states, signals = state.position, [], []
         for i, part in enumerate(self.kernels):

@@ -110,11 +110,15 @@ class RandomWalk(Directed):
     def transition(
         self, key: Key, start: Point, position: PyTree
     ) -> tuple[Point, dict[str, jax.Array], Trial]:
-        noise, uniform = normal(key, len(start.free)), uniforms(key)[0]
+        noise, uniform = self.launch(key)
         proposal = self.evaluate(start.free + self.metric.velocity(noise), position)
         log_ratio = proposal.log_density - start.log_density
         point, acceptance = accept_or_stay(uniform, log_ratio, proposal, start)
         return point, acceptance_stats(point, acceptance), Trial(noise, acceptance)
+
+    def launch(self, key: Key) -> tuple[jax.Array, jax.Array]:
+        """The noise of a proposal, and a uniform for its decision."""
+        return normal(key, self.block.space.size), uniforms(key)[0]
 
     def goal(self) -> Goal:
         """From 0.44 in one dimension to 0.234 in many (Gelman, Roberts and Gilks 1996)."""

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.derivatives import refuse_derivatives
 from jaxmc.dist import Categorical
-from jaxmc.kernels.accept import refuse_derivatives
+from jaxmc.kernels.accept import UNSEEN_DECISION
 from jaxmc.kernels.base import BlockKernel, OwnState
 from jaxmc.model.block import Block, block_of
 from jaxmc.model.lanes import run_chains_last
@@ -79,9 +80,8 @@ class Enumeration(BlockKernel):
                 jnp.arange(len(allowed)),
                 batch_size=max(1, _NUMBERS_AT_ONCE // self.target.largest_array),
             )
-            heights = jnp.where(
-                allowed & jnp.isfinite(heights), refuse_derivatives(heights), -jnp.inf
-            )
+            heights = refuse_derivatives(heights, UNSEEN_DECISION)
+            heights = jnp.where(allowed & jnp.isfinite(heights), heights, -jnp.inf)
             i = Categorical(logits=heights).sample(key)
             return jnp.where(i < 0, codes, variant(i)), heights[i]
 

@@ -25,19 +25,8 @@ class HMC(Hamiltonian):
     def transition(
         self, key: Key, evaluate: Evaluate, start: Point, own: Own, step_size: jax.Array
     ) -> Transition:
-        momentum = normal(key, len(start.free))
-        for_step_size, for_decision = uniforms(key)
-        if not self.given.num_steps:
-            kept = jnp.where(own.has_momentum, self.tuning.persistence, 0)[None]
-            momentum = kept * own.momentum + jnp.sqrt(1 - kept**2) * momentum
-        if not self.given.step_size:
-            step_size *= _jitter(for_step_size)
-        num_steps = self.given.num_steps or self.num_steps
-        two_stage = self.given.allows_two_stage(len(momentum))
-
-        end, end_momentum = leapfrog(
-            evaluate, self.metric, start, momentum, step_size[None], num_steps, two_stage
-        )
+        momentum, step_size, for_decision = self.launch(key, own, step_size)
+        end, end_momentum = self.trajectory(evaluate, start, momentum, step_size)
         error = energy_error(start, momentum, end, end_momentum)
         # Reversing on rejection is what makes it valid to keep some momentum (Horowitz 1991).
         (point, momentum), acceptance = accept_or_stay(
@@ -45,6 +34,26 @@ class HMC(Hamiltonian):
         )
         stats = {"acceptance_rate": acceptance, "diverged": is_divergent(error)}
         return Transition(point, momentum, error, stats)
+
+    def launch(self, key: Key, own: Own, step_size: jax.Array) -> tuple[Any, Any, Any]:
+        """The momentum and the step size of one trajectory, and a uniform for its decision."""
+        momentum = normal(key, len(own.momentum))
+        for_step_size, for_decision = uniforms(key)
+        if not self.given.num_steps:
+            kept = jnp.where(own.has_momentum, self.tuning.persistence, 0)[None]
+            momentum = kept * own.momentum + jnp.sqrt(1 - kept**2) * momentum
+        if not self.given.step_size:
+            step_size *= _jitter(for_step_size)
+        return momentum, step_size, for_decision
+
+    def trajectory(
+        self, evaluate: Evaluate, start: Point, momentum: jax.Array, step_size: jax.Array
+    ) -> tuple[Point, jax.Array]:
+        num_steps = self.given.num_steps or self.num_steps
+        two_stage = self.given.allows_two_stage(len(momentum))
+        return leapfrog(
+            evaluate, self.metric, start, momentum, step_size[None], num_steps, two_stage
+        )
 
     def tolerated_error(self) -> float:
         # On a Gaussian, 0.45 is an acceptance rate near 85%. Where a gradient costs less than

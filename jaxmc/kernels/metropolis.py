@@ -14,7 +14,7 @@ from jaxmc.model.block import Block, block_of
 from jaxmc.model.program import Program
 from jaxmc.model.target import Point, Target
 from jaxmc.randomness import fast_key, key_shape
-from jaxmc.trees import Key, PyTree, pytree
+from jaxmc.trees import Key, PyTree, is_traced, pytree, static
 
 
 @pytree
@@ -22,6 +22,8 @@ class Metropolis(Caching):
     block: Block
     propose: Program
     log_proposal: Program | None  # None if it is symmetric.
+    # Whether `log_proposal` closes over every tracer that `propose` does.
+    shares_tuning: bool = static(default=False)
 
     unconstrained = False
 
@@ -32,18 +34,12 @@ class Metropolis(Caching):
         return acceptance_stats(point, jnp.zeros_like(point.log_density)), None
 
     def step(self, key: Key, state: CachingState) -> CachingState:
-        propose_key, accept_key = split(key, 2)
-        value = self.propose(propose_key, state.position, self.target.data)
-        position = self.block.put(state.position, value)
+        position, uniform = self.proposal(key, state.position)
         proposal = self.evaluate(None, position)
         log_ratio = proposal.log_density - state.point.log_density
-        if self.log_proposal is not None:
-            log_ratio += self._log_chance(position, state.position)
-            log_ratio -= self._log_chance(state.position, position)
-        # A density need not vanish outside the support that was declared for it.
-        log_ratio = jnp.where(self.block.space.contains(value), log_ratio, -jnp.inf)
+        log_ratio += self.log_correction(state.position, position)
         (position, point), acceptance = accept_or_stay(
-            jax.random.uniform(fast_key(accept_key)),
+            uniform,
             log_ratio,
             (position, proposal),
             (state.position, state.point),
@@ -51,7 +47,21 @@ class Metropolis(Caching):
         stats = acceptance_stats(point, acceptance)
         return self.stepped(state, position=position, point=point, stats=stats)
 
-    def _log_chance(self, origin: PyTree, destination: PyTree) -> jax.Array:
+    def proposal(self, key: Key, position: PyTree) -> tuple[PyTree, jax.Array]:
+        """The proposed position, and a uniform for the decision."""
+        propose_key, accept_key = split(key, 2)
+        value = self.propose(propose_key, position, self.target.data)
+        return self.block.put(position, value), jax.random.uniform(fast_key(accept_key))
+
+    def log_correction(self, origin: PyTree, destination: PyTree) -> jax.Array:
+        """Hastings's, or -inf outside the support, where a density need not vanish."""
+        correction: Any = 0.0
+        if self.log_proposal is not None:
+            correction = self.log_chance(destination, origin) - self.log_chance(origin, destination)
+        inside = self.block.space.contains(self.block.selection.get(destination))
+        return jnp.where(inside, correction, -jnp.inf)
+
+    def log_chance(self, origin: PyTree, destination: PyTree) -> jax.Array:
         assert self.log_proposal is not None
         return self.log_proposal(self.block.selection.get(destination), origin, self.target.data)
 
@@ -80,7 +90,9 @@ def metropolis(
     if symmetric:
         return Metropolis(block, forward, None)
     density = block.trace("log_proposal", log_proposal, block.space.shapes, jnp.sum)
-    return Metropolis(block, forward, density)
+    shared = set(map(id, density.constants))
+    tuning = {id(x) for x in forward.constants if is_traced(x)}
+    return Metropolis(block, forward, density, tuning <= shared)
 
 
 def independence(target: Target, proposal: Any, *, on: Any = None) -> Metropolis:

@@ -38,6 +38,13 @@ class Operations:
         self.checksum = zlib.crc32(b"".join([self._identity[0].encode(), *self._identity[3]]))
         self.largest_array = _largest_array(equations)
 
+    @property
+    def reads(self) -> list[bool]:
+        """For each input, whether it is used."""
+        atoms = [*self.jaxpr.outvars, *(v for e in self.jaxpr.eqns for v in e.invars)]
+        used = {v for v in atoms if not isinstance(v, Literal)}
+        return [v in used for v in self.inputs]
+
     def largest_array_from(self, count: int) -> int:
         """Among the arrays that depend on the first `count` inputs."""
         reached, equations = set(self.inputs[:count]), []

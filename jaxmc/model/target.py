@@ -43,6 +43,7 @@ class Target:
     space: Space
     data: PyTree
     _terms: dict[str, Program]
+    _functions: dict[str, UserFunction] | None = None  # Not a leaf, so `jit` does not return it.
 
     def __init__(self, log_density: UserFunction, params: PyTree, data: Any = None) -> None:
         self._build({"log_density": log_density}, params, data)
@@ -65,6 +66,30 @@ class Target:
         return self.space.params
 
     @property
+    def has_prior(self) -> bool:
+        return "log_prior" in self._terms
+
+    def prior_reads_data(self) -> list[bool]:
+        """For each leaf of the data."""
+        return self._terms["log_prior"].operations.reads[len(self.space.supports) :]
+
+    def with_data(self, data: PyTree) -> "Target":
+        """For data of the same shapes and types."""
+        return self.tree_unflatten(None, (self.space, data, self._terms))
+
+    def retraced(self, data: PyTree) -> "Target":
+        """For the same data in other types, if the functions still give what they gave."""
+        if self._functions is None:
+            raise ValueError("A target that came out of jit cannot be traced again.")
+        target = object.__new__(Target)
+        target._build(self._functions, self.params, data)
+        free = jnp.linspace(0.1, 0.9, self.space.size)
+        old, new = (own.unconstrained_log_density(free) for own in (self, target))
+        if not np.allclose(old, new, equal_nan=True):
+            raise ValueError("The target's functions have changed since it was made.")
+        return target
+
+    @property
     def largest_array(self) -> int:
         """How many numbers the largest array of one evaluation holds."""
         return max(self.space.size, *(t.operations.largest_array for t in self._terms.values()))
@@ -76,13 +101,25 @@ class Target:
 
     def log_density(self, position: PyTree) -> jax.Array:
         """The user's log-density at `position`, with no Jacobian."""
+        terms = [jnp.sum(term) for term in self.terms(position).values()]
+        return sum(terms[1:], terms[0]).astype(self.space.dtype)
+
+    def terms(self, position: PyTree) -> dict[str, jax.Array]:
+        """What each of the user's functions returns, by the name of its argument."""
         position = jax.tree.map(
             lambda like, value: jnp.asarray(value, like.dtype).reshape(like.shape),
             self.space.shapes,
             position,
         )
-        terms = [jnp.sum(term(position, self.data)) for term in self._terms.values()]
-        return sum(terms[1:], terms[0]).astype(self.space.dtype)
+        return {name: term(position, self.data) for name, term in self._terms.items()}
+
+    def log_density_change(self, old: "Target", position: PyTree) -> jax.Array:
+        """Term by term if they match, so that a large likelihood cannot round a prior's change."""
+        terms = [own.terms(position) for own in (self, old)]
+        if jax.tree.map(jnp.shape, terms[0]) != jax.tree.map(jnp.shape, terms[1]):
+            return self.log_density(position) - old.log_density(position)
+        changes = jax.tree.leaves(jax.tree.map(lambda a, b: jnp.sum(a - b), *terms))
+        return jnp.asarray(sum(changes), self.space.dtype)
 
     def unconstrained_log_density(self, free: jax.Array) -> jax.Array:
         """The log-density of the flat unconstrained vector `free`."""
@@ -125,7 +162,7 @@ class Target:
         return target
 
     def _build(self, functions: dict[str, UserFunction], params: PyTree, data: Any) -> None:
-        self.space, self.data = space_of(params), as_arrays(data)
+        self.space, self.data, self._functions = space_of(params), as_arrays(data), functions
         self._terms = {name: self._trace(name, f) for name, f in functions.items()}
         if not is_staged(self):
             _before_first_use(tuple(term.operations.checksum for term in self._terms.values()))

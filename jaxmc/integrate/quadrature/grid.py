@@ -69,7 +69,7 @@ def grid(
         integrate = _integrate if is_large else _integrate_at_once
         draws = integrate(target, layout.bounds, found, layout.rules, is_traced(target))
         if points is not None or not (finer := _finer(target, layout, draws)):
-            return deliver(draws)
+            return deliver(draws, target)
         layout = finer
 
 

@@ -39,6 +39,10 @@ class Quadrature(Report):
     def batch_shape(self) -> tuple[int, ...]:
         return np.shape(self.log_evidence_error)
 
+    @property
+    def is_sample(self) -> bool:
+        return False
+
     def problems(self, values: PyTree, stats: PyTree) -> list[str]:
         if failure := self.failure():
             return [failure]
@@ -103,10 +107,8 @@ class Quadrature(Report):
         return stack_entries(list(map(_marginal_density, axes, masses)), which.shape)
 
     def mapped(self, cloud: Cloud, fn: Callable[[PyTree], PyTree]) -> Self:
-        one = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape[len(cloud.batch) + 2 :], x.dtype), cloud.values
-        )
-        program = jax.tree.map(lambda x: jnp.broadcast_to(x, cloud.batch + x.shape), trace(fn, one))
+        program = trace(fn, cloud.shapes)
+        program = jax.tree.map(lambda x: jnp.broadcast_to(x, cloud.batch + x.shape), program)
         return replace(self, maps=(*self.maps, program))
 
     def take(self, cloud: Cloud, key: Key, indices: jax.Array) -> PyTree:

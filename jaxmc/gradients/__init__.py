@@ -1,0 +1,1 @@
+"""Derivatives through Markov chains. Nothing here is traced unless one is taken."""
