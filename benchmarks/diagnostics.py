@@ -44,6 +44,9 @@ def cases(x):
     def split(x):
         return blackjax.potential_scale_reduction(x.reshape(2 * len(x), -1, *x.shape[2:]))
 
+    def bfmi(x):
+        return np.stack([array_stats.bfmi(x[..., i]) for i in range(x.shape[2])], -1)
+
     yield matched("rhat", "rank", "rank", blackjax.rhat)
     yield matched("rhat", "split", "split", split)
     yield matched("rhat", "classic", "identity", blackjax.potential_scale_reduction)
@@ -61,7 +64,7 @@ def cases(x):
     yield matched("mcse", "quantile", "quantile", prob=0.3)
     yield "autocorrelation", d.autocorrelation, partial(array_stats.autocorr, axis=1), None
     yield "hdi", d.hdi, lambda x: array_stats.hdi(x, 0.9, axis=(0, 1)).T, None
-    yield "ebfmi", d.ebfmi, lambda x: array_stats.bfmi(x, **AXES).T, None
+    yield "ebfmi", d.ebfmi, bfmi, None
     tails = jax.vmap(blackjax.pareto_khat, -1)
     yield "pareto_k", d.pareto_k, partial(array_stats.pareto_khat, **AXES), tails
 

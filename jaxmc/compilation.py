@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 
 from jaxmc.trees import PyTree, is_traced
 
@@ -71,6 +72,20 @@ def apart(function: Callable[..., PyTree], *arguments: jax.Array) -> PyTree:
 
     always = arguments[0].ravel()[0].astype(jnp.uint32) | 1 > 0
     return jax.lax.cond(always, function, never, *arguments)
+
+
+def through_numpy(
+    function: Callable[..., np.ndarray], like: jax.ShapeDtypeStruct, *arrays: jax.Array
+) -> jax.Array:
+    """`function(*arrays)` from inside a program on a CPU; `vmap` puts its axes in front of each.
+
+    `jax.pure_callback` would copy the arrays, which can take longer than the work.
+    """
+
+    def callback(context: Any, out: Any, *buffers: Any) -> None:
+        np.asarray(out)[...] = function(*map(np.asarray, buffers))
+
+    return buffer_callback(callback, like, vmap_method="broadcast_all")(*arrays)
 
 
 def top_k(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

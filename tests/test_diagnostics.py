@@ -202,6 +202,17 @@ def test_more_draws_than_float32_can_count():
     assert d.ess(x) == pytest.approx(x.size, rel=0.01)
 
 
+@pytest.mark.parametrize("entries", [1, 3, 9])
+def test_arrays_beyond_the_cache_give_the_same_values(entries):
+    x = RNG(0).standard_normal((2, 701, 3001 // entries + 1, entries), np.float32) * 1e20
+    x[1, 0] += 5e20
+    found = jax.vmap(lambda x: (d.rhat(x, "classic"), d.ebfmi(x), d.hdi(x)))(x)
+    last = x[1, ..., -1].astype(float)
+    np.testing.assert_allclose(found[0][1, -1], arviz.rhat(last, method="identity"), rtol=1e-5)
+    np.testing.assert_allclose(found[1][1, :, -1], arviz.bfmi(last), rtol=1e-3)
+    np.testing.assert_allclose(np.array(found[2])[:, 1, -1], arviz.hdi(last.ravel(), 0.9))
+
+
 def test_draws_of_two_values():
     x = RNG(0).permutation(np.arange(4000) % 2).reshape(4, 1000) == 1
     assert d.rhat(x) == pytest.approx(float(d.rhat(x, "split")), rel=1e-5)

@@ -8,7 +8,7 @@ from helpers import KEY, STANDARD_ERRORS, assert_mean
 from scipy import special
 
 import jaxmc as mc
-from jaxmc.examples import bioassay, change_point, rats, rats_correlated, rats_gibbs
+from jaxmc.examples import bioassay, change_point, rats, rats_correlated, rats_gibbs, tune_proposal
 
 # Posterior means and sds for the model of Gelfand, Hills, Racine-Poon and Smith (1990), with half
 # a unit of each figure's last digit.
@@ -77,6 +77,12 @@ def test_correlated_growth_curves_agree_between_gibbs_and_hmc():
         hmc.mcse(),
     )
     assert max(gap.max() for gap in jax.tree.leaves(gaps)) < STANDARD_ERRORS
+
+
+@pytest.mark.parametrize("objective", [tune_proposal.effective_draws, mc.expected_squared_jump])
+def test_gradient_ascent_finds_the_best_proposal(objective):
+    """Within 10% of the best scale, the exact ESS and squared jump are within 1% of their best."""
+    assert tune_proposal.tune(KEY, objective) == pytest.approx(2.43, rel=0.1)
 
 
 def test_the_change_point_matches_its_closed_form():

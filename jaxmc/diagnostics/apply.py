@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.compilation import array_settings, on_cpu
+from jaxmc.compilation import array_settings, on_cpu, through_numpy
 from jaxmc.derivatives import detached, differentiated_as, is_moving, moving_as, without_derivative
 from jaxmc.diagnostics.columns import (
     Array,
@@ -24,6 +24,7 @@ from jaxmc.diagnostics.columns import (
     map_columns,
     pooled,
 )
+from jaxmc.diagnostics.estimators import SORT_FREE
 from jaxmc.diagnostics.mixing import FEWEST_DRAWS
 from jaxmc.diagnostics.scores import NO_PATHS, Scores
 from jaxmc.trees import PyTree, is_traced, select
@@ -31,6 +32,7 @@ from jaxmc.trees import PyTree, is_traced, select
 # JAX takes this share of the columns at a time, or this many numbers if that is more.
 _GROUPS = 16
 _SMALLEST_GROUP = 2**22
+_CHEAPER_THAN_A_CALLBACK = 2**16
 
 
 class Statistic(NamedTuple):
@@ -47,6 +49,8 @@ class Statistic(NamedTuple):
         if columns.shape[1] < self.fewest_draws or not columns.size:
             return xp.full((*self.axes, len(columns)), math.nan, columns.dtype)
         result = self.function(columns, *self.options).astype(columns.dtype)
+        if self.function in SORT_FREE:  # Arithmetic spreads NaN by itself.
+            return result
         return xp.where(xp.isfinite(pooled(columns)).all(1), result, math.nan)
 
 
@@ -82,11 +86,13 @@ def _in_jax(statistic: Statistic, calls_numpy: bool, x: Array, scores: Scores | 
     axes_of_one_run = x.ndim
 
     def callback(runs: Array) -> np.ndarray:
-        return _in_numpy(statistic, np.asarray(runs), runs.ndim - axes_of_one_run)
+        return _in_numpy(statistic, runs, runs.ndim - axes_of_one_run)
 
     def plain(x: jax.Array, scores: Scores | None) -> jax.Array:
-        if calls_numpy:
-            return jax.pure_callback(callback, like, x, vmap_method="expand_dims")
+        if calls_numpy and (
+            x.size > _CHEAPER_THAN_A_CALLBACK or statistic.function not in SORT_FREE
+        ):
+            return through_numpy(callback, like, x)
         return _by_groups(lambda column, _: statistic.of(column), x, None)
 
     def smooth(x: jax.Array, scores: Scores | None) -> jax.Array:

@@ -4,6 +4,7 @@ Estimators are written once, against an array's namespace. Values in CPU memory 
 which has nothing to compile for each new length of run; tracers and accelerator arrays, JAX.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 
 from jaxmc.derivatives import detached
 from jaxmc.parallel import thread_map
@@ -24,6 +26,9 @@ _GROUP_SIZE = 2**19
 # A group takes about this many copies of itself to work on, which limits the threads of large jobs.
 _WORKING_COPIES = 8
 _SMALL_JOB = 2**26
+_SLAB = 10  # Interleaved columns that are copied together,
+_TILE = 128  # for this many chains at a time.
+_FEW_CHAINS = 16  # NumPy is slow along so short a last axis.
 
 
 def as_columns(x: Array, batch_axes: int = 0) -> Array:
@@ -31,7 +36,7 @@ def as_columns(x: Array, batch_axes: int = 0) -> Array:
     if in_host_memory(x):
         x = np.asarray(x)
     chains, draws = x.shape[batch_axes : batch_axes + 2]
-    x = x.__array_namespace__().moveaxis(x, (batch_axes + 1, batch_axes), (-2, -1))
+    x = x.transpose(*range(batch_axes), *range(batch_axes + 2, x.ndim), batch_axes + 1, batch_axes)
     return x.reshape(x.size // (draws * chains), draws, chains)
 
 
@@ -57,11 +62,34 @@ def map_columns(statistic: Callable[[Array], Array], *leaves: Array) -> Array:
         with np.errstate(all="ignore"):
             return statistic(floats(np.ascontiguousarray(group)))
 
-    width = max(1, _GROUP_SIZE // math.prod(leaves[0].shape[1:]))
-    groups = [x[i : i + width] for x in leaves for i in range(0, max(len(x), 1), width)]
-    room = max(sum(x.size for x in leaves), _SMALL_JOB)
-    most = max(2, room // (_WORKING_COPIES * max(groups[0].size, 1)))
-    return np.concatenate(thread_map(of_group, groups, most), axis=-1)
+    column_size = math.prod(leaves[0].shape[1:])
+    width = max(1, _GROUP_SIZE // column_size)
+    most = max(
+        2, max(sum(x.size for x in leaves), _SMALL_JOB) // (_WORKING_COPIES * width * column_size)
+    )
+
+    def of_leaves(*leaves: np.ndarray) -> list[np.ndarray]:
+        groups = [x[i : i + width] for x in leaves for i in range(0, max(len(x), 1), width)]
+        return thread_map(of_group, groups, most)
+
+    if width >= _SLAB or all(len(x) < 2 or x.strides[0] > x.itemsize for x in leaves):
+        return np.concatenate(of_leaves(*leaves), axis=-1)
+    slabs = [x[i : i + _SLAB] for x in leaves for i in range(0, max(len(x), 1), _SLAB)]
+    return np.concatenate([part for x in slabs for part in of_leaves(_gathered(x))], axis=-1)
+
+
+def _gathered(columns: np.ndarray) -> np.ndarray:
+    """A contiguous copy of interleaved columns, made piece by piece so as to read memory once."""
+    result, (_, draws, chains) = np.empty(columns.shape, columns.dtype), columns.shape
+    across = min(chains, _TILE)
+    along = max(1, _GROUP_SIZE // (4 * _SLAB * across))
+
+    def copy(at: tuple[int, int]) -> None:
+        tile = np.s_[:, at[1] : at[1] + along, at[0] : at[0] + across]
+        result[tile] = columns[tile]
+
+    thread_map(copy, list(itertools.product(range(0, chains, across), range(0, draws, along))))
+    return result
 
 
 def pooled(columns: Array) -> Array:
@@ -83,7 +111,8 @@ def without_middle(x: Array) -> Array:
 
 def spectrum(x: Array) -> Array:
     """Along the third axis, padded so that products of two do not wrap around."""
-    return x.__array_namespace__().fft.rfft(x, 1 << (2 * x.shape[2] - 1).bit_length(), axis=2)
+    fft = scipy.fft if isinstance(x, np.ndarray) else jnp.fft
+    return fft.rfft(x, 1 << (2 * x.shape[2] - 1).bit_length(), axis=2)
 
 
 def resolution(columns: np.ndarray, sd: np.ndarray) -> np.ndarray:
@@ -110,9 +139,26 @@ def sd(columns: Array) -> Array:
     return scale * (sum_of_squares(deviation) / (pooled(columns).shape[1] - 1)) ** 0.5
 
 
+def centre_chains(x: Array) -> tuple[Array, Array]:
+    """The means over the draws of `(..., draw, chain)`, and `x` less them: in place, in NumPy."""
+    if not isinstance(x, np.ndarray) or x.shape[-1] > _FEW_CHAINS:
+        means = x.sum(-2) / x.shape[-2]
+        x -= means[..., None, :]
+        return means, x
+    means, rows = np.ones(x.shape[-2], x.dtype) @ x / x.shape[-2], x.swapaxes(-1, -2)
+    np.subtract(rows, means[..., None], out=rows, order="C")
+    return means, x
+
+
 def sum_of_squares(x: Array) -> Array:
     """Over all but the first axis; row by row, which keeps float32 sums accurate."""
-    rows = np.vecdot(x, x) if isinstance(x, np.ndarray) and x.shape[-1] > 16 else (x * x).sum(-1)
+    if not isinstance(x, np.ndarray):
+        rows = (x * x).sum(-1)
+    elif x.shape[-1] > _FEW_CHAINS:
+        rows = np.vecdot(x, x)
+    else:
+        x = x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
+        rows = np.vecdot(x, x)
     return rows.sum(tuple(range(1, rows.ndim)))
 
 

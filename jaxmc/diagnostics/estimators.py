@@ -106,6 +106,7 @@ SIZES: dict[str, Callable[..., Array]] = {
     "quantile": quantile_ess,
 }
 ERRORS = {"mean": mean_error, "sd": sd_error, "quantile": quantile_error}
+SORT_FREE = (split_rhat, mean_ess, sd_ess, mean_error, sd_error)
 
 
 def _halved(columns: Array, scores: Scores | None) -> tuple[Array, Scores | None]:

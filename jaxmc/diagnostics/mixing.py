@@ -4,20 +4,22 @@ Where a result is undefined, as for constant or infinite draws, it is NaN.
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxmc.derivatives import detached, moving_as
-from jaxmc.diagnostics.columns import Array, spectrum, sum_of_squares, without_middle
+from jaxmc.derivatives import detached, differentiated_as, moving_as
+from jaxmc.diagnostics.columns import Array, centre_chains, spectrum, sum_of_squares, without_middle
 from jaxmc.diagnostics.scores import Scores, split_changes
 
 FEWEST_DRAWS = 4
 
 # Well-mixed chains need only their first few lags, which cost far less than an FFT.
 _DIRECT_LAGS = (8, 24, 96)
+_SMALL = 2**16  # With so few numbers, each stage costs as much as the FFT.
 _MIXED = 0.1  # The variance between halves, over that within them.
 _FLOOR = 2
 
@@ -33,15 +35,15 @@ class SplitChains:
         width, draws, chains = deviation.shape
         self.length = n = draws // 2
         halves = without_middle(deviation).reshape(width, 2, n, chains)
-        self.means = halves.sum(2) / n
-        halves -= self.means[:, :, None]
-        self.centred = halves
+        self.means, self.centred = centre_chains(halves)
         self.between = self.means.var((1, 2), ddof=1)
         biased_within = sum_of_squares(self.centred) / (2 * n * chains)
         self._covariance_change: Array = 0
         self._is_scored, self._mixed = scores is not None, self.between < _MIXED * biased_within
         if scores is not None:
-            change, self._covariance_change = split_changes(scores, self.means, halves, self._mixed)
+            change, self._covariance_change = split_changes(
+                scores, self.means, self.centred, self._mixed
+            )
             self.between += change
             biased_within += self._covariance_change[:, 0]
         self.within = biased_within * n / (n - 1)
@@ -63,7 +65,8 @@ class SplitChains:
             return self._sum_lags(covariance[:, :lags], slice(None))[0]
         time = np.empty_like(self.total)
         pending, covariance = np.arange(len(time)), np.empty((len(time), 0), time.dtype)
-        for count in [count for count in _DIRECT_LAGS if count < lags] + [lags]:
+        stages = [count for count in _DIRECT_LAGS if count < lags and self.centred.size > _SMALL]
+        for count in [*stages, lags]:
             centred = self.centred if len(pending) == len(time) else self.centred[pending]
             if count <= _DIRECT_LAGS[-1]:
                 more = _some_lags(centred, covariance.shape[1], count)
@@ -82,7 +85,7 @@ class SplitChains:
         rho = 1 - (self.within[which, None] - covariance) / self.total[which, None]
         even = xp.concatenate([xp.ones_like(rho[:, :1]), rho[:, 2::2]], axis=1)
         pairs = even + rho[:, 1::2]
-        monotone = np.minimum.accumulate(pairs, axis=1) if xp is np else _running_minimum(pairs)
+        monotone = _running_minimum(pairs)
         last = xp.sum(monotone[:, :-1] > 0, axis=1, keepdims=True)
         index = xp.arange(pairs.shape[1])
         tail = xp.where((even > 0) | (pairs >= 0), even, 0)
@@ -104,14 +107,24 @@ def scale_reduction(within: Array, between: Array, length: int) -> Array:
 
 def autocovariance(centred: Array) -> Array:
     """Of `(column, half, draw, chain)` at every lag, averaged over halves and chains."""
-    xp, n, waves = centred.__array_namespace__(), centred.shape[2], spectrum(centred)
-    return xp.fft.irfft((waves.real**2 + waves.imag**2).mean((1, 3)), axis=1)[:, :n] / n
+    xp, (_, halves, n, chains), waves = (
+        centred.__array_namespace__(),
+        centred.shape,
+        spectrum(centred),
+    )
+    power = (waves.real**2 + waves.imag**2).sum(1) @ xp.ones(chains, centred.dtype)
+    return xp.fft.irfft(power, axis=1)[:, :n] / (halves * n * chains)
 
 
-def _running_minimum(x: jax.Array) -> jax.Array:
-    """As a choice of places, whose derivative compiles far faster than that of `cummin`."""
-    is_least = x <= jax.lax.cummin(jax.lax.stop_gradient(x), 1)
-    return jnp.take_along_axis(x, jax.lax.cummax(is_least * jnp.arange(x.shape[1]), 1), 1)
+def _running_minimum(x: Array) -> Array:
+    def by_places(x: jax.Array) -> jax.Array:
+        """Its derivative compiles far faster than that of `cummin`."""
+        is_least = x <= jax.lax.cummin(jax.lax.stop_gradient(x), 1)
+        return jnp.take_along_axis(x, jax.lax.cummax(is_least * jnp.arange(x.shape[1]), 1), 1)
+
+    if isinstance(x, np.ndarray):
+        return np.minimum.accumulate(x, axis=1)
+    return differentiated_as(partial(jax.lax.cummin, axis=1), by_places)(x)
 
 
 def _some_lags(centred: np.ndarray, first: int, stop: int) -> np.ndarray:

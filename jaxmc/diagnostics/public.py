@@ -98,11 +98,12 @@ def hdi(x: PyTree, mass: float = 0.9) -> tuple[PyTree, PyTree]:
     statistic = Statistic(tails.narrowest_interval, (_share("mass", mass),), (2,), 1)
     values, batch_axes = _unpack(x)
     ends = diagnose(statistic, values, batch_axes)
-    low, high = (
-        jax.tree.map(partial(jax.lax.index_in_dim, index=i, axis=batch_axes, keepdims=False), ends)
-        for i in range(2)
-    )
-    return low, high
+    return _end(ends, 0, batch_axes), _end(ends, 1, batch_axes)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _end(ends: PyTree, which: int, axis: int) -> PyTree:
+    return jax.tree.map(lambda x: x.take(which, axis), ends)
 
 
 def pareto_k(x: PyTree, tail: str = "both") -> PyTree:

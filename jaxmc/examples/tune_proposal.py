@@ -1,7 +1,7 @@
 """Tune a random walk on N(0, 1) by gradient ascent: python -m jaxmc.examples.tune_proposal
 
-The best scale is 2.43, both for the ESS and for the expected squared jump (Gelman, Roberts and
-Gilks 1996 give 2.4).
+The best scale is about 2.4, for the ESS and for the expected squared jump (Gelman, Roberts and
+Gilks 1996).
 """
 
 from collections.abc import Callable

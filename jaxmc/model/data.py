@@ -51,12 +51,16 @@ def as_numbers(name: str, value: Any, allow_nan: bool = False) -> np.ndarray:
 def _as_array(name: str, leaf: Any) -> jax.Array:
     if is_traced(leaf):
         return jnp.asarray(leaf)
-    array = as_numbers(name, leaf)
+    return jax.device_put(as_stored(name, as_numbers(name, leaf)))
+
+
+def as_stored(name: str, array: np.ndarray) -> np.ndarray:
+    """A copy in the type that JAX would hold it in, if it fits."""
     with np.errstate(over="ignore"):
         stored = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
     lost = stored != array if array.dtype.kind in "iu" else np.isinf(stored) & ~np.isinf(array)
     refuse(name, array, lost, f"That does not fit {stored.dtype}: rescale it or enable 64 bits")
-    return jax.device_put(stored)
+    return stored
 
 
 def _numbers_from_objects(name: str, array: np.ndarray) -> np.ndarray:

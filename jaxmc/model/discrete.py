@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmc.failure import as_shape
-from jaxmc.model.data import as_arrays, as_numbers
+from jaxmc.model.data import as_numbers, as_stored
 from jaxmc.model.supports import Shape, Support
 from jaxmc.trees import is_traced, namespace, pytree, static
 
@@ -59,7 +59,7 @@ def discrete(values: Any, shape: int | Shape = ()) -> Support:
     given = as_numbers("values", sorted(values) if isinstance(values, set) else values)
     if given.ndim != 1 or not len(given) or not np.isfinite(given).all():
         raise ValueError(f"values must list finite numbers, as range(1, 8) does; got {values!r}.")
-    held = np.sort(as_arrays(given.astype(int if given.dtype.kind in "iub" else float)))
+    held = np.sort(as_stored("values", given.astype(int if given.dtype.kind in "iub" else float)))
     if (repeated := held[1:][held[1:] == held[:-1]]).size:
         raise ValueError(f"values must differ, but {repeated[0]} is there twice in {held.dtype}.")
     return Discrete(held, as_shape(shape))
