@@ -10,6 +10,8 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxmc.batching import batched_like
+from jaxmc.compilation import array_settings
 from jaxmc.failure import InferenceError
 from jaxmc.trees import PyTree, is_traced
 
@@ -17,7 +19,7 @@ from jaxmc.trees import PyTree, is_traced
 @jax.custom_jvp
 def tangent_only(x: jax.Array) -> jax.Array:
     """Zero, with the derivative of `x`. Unless that is taken, `jit` never computes `x`."""
-    return jnp.zeros_like(x)
+    return batched_like(jnp.zeros_like(x), x)
 
 
 @tangent_only.defjvp
@@ -62,12 +64,14 @@ def differentiated_as(
             return result
 
         at, along = ({i: xs[i] for i in moving} for xs in (leaves, dots))
-        result, changes = jax.jvp(of_moving, (at,), (along,))
+        with array_settings():  # A rule is traced later, outside its caller's settings.
+            result, changes = jax.jvp(of_moving, (at,), (along,))
         triples = zip(jax.tree.leaves(result), jax.tree.leaves(changes), moved, strict=True)
         changes = [dot if moves else zero_from_primal(x, True) for x, dot, moves in triples]
-        return result, jax.tree.unflatten(jax.tree.structure(result), changes)
+        changes = jax.tree.unflatten(jax.tree.structure(result), changes)
+        return batched_like(result, primals), changes
 
-    function = jax.custom_jvp(lambda *arguments: plain(*arguments))
+    function = jax.custom_jvp(lambda *arguments: batched_like(plain(*arguments), arguments))
     function.defjvp(rule, symbolic_zeros=True)
     return function
 
@@ -124,7 +128,7 @@ _refuse.defjvp(_raise)
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _unknown(cause: jax.Array, why: str) -> jax.Array:
-    return jnp.zeros((), cause.dtype)
+    return batched_like(jnp.zeros((), cause.dtype), cause)
 
 
 @_unknown.defjvp

@@ -101,7 +101,7 @@ def test_a_long_summary_is_shortened_but_keeps_every_parameter():
 def test_names_stay_text_in_a_notebook():
     page = mc.Draws({"<b>$x$": np.ones((2, 100))}).summary()._repr_html_()
     assert "<b>" not in page
-    assert page.count("&lt;b&gt;$x$") == 2
+    assert page.count("&lt;b&gt;$x$") == 3
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,16 @@ def test_plain_grad_runs_until_converged_and_sees_the_data():
     assert all(abs(slope - 0.5) < 5 * 0.5 * (2 / 10_000) ** 0.5 for slope in found.values())
 
 
+def test_outside_jit_and_vmap():
+    def draws(a, key):
+        return mc.sample(key, poisson_rate(a), num_chains=64, num_draws=100)
+
+    def total(shapes):
+        return jax.jit(jax.vmap(draws))(shapes, KEYS).mean()["x"].sum()
+
+    assert_average(jax.grad(total)(jnp.linspace(1, 4, len(KEYS))), 0.5)
+
+
 def test_a_bound_that_moves():
     def draws(b, key):
         return mc.sample(key, of_x(lambda x: 0 * x, mc.interval(0, b)), num_chains=64, num_draws=99)

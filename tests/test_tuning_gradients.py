@@ -121,18 +121,30 @@ def test_steps_past_the_edge_of_stability_keep_a_quiet_slope(name, step):
     assert (found < 0).all()
 
 
-def test_hmc_with_one_unstable_direction_among_many():
-    factor = np.linalg.qr(np.random.default_rng(0).normal(size=(6, 6)))[0] * [1, 3, 3, 4, 5, 6]
-    target = of_x(lambda x: -((np.linalg.inv(factor) @ x) ** 2) / 2, mc.real(6))
-
+@pytest.mark.parametrize(
+    ("log_density", "step"),
+    [(lambda x: -abs(x), 1.2), (lambda x: 3 * x - jnp.exp(x), 1.4)],
+    ids=["kinked", "chaotic"],
+)
+def test_hmc_where_trajectories_have_no_useful_derivative(log_density, step):
     def ess(step, key):
-        kernel, (a, b) = mc.hmc(target, step, 3), jax.random.split(key)
-        states = jax.vmap(kernel.init)({"x": jax.random.normal(a, (1024, 6)) @ factor.T})
-        return mc.run(b, kernel, states, 100)[1].ess()["x"].mean() / (1024 * 100)
+        draws = run(key, mc.hmc(of_x(log_density, mc.real()), step, 5), 2048, 200, 0.5, 0.5)[1]
+        return jnp.log(draws.ess()["x"])
 
-    found = slopes(jax.jit(jax.grad(ess)), 2.1)
-    assert_average(found - difference(ess, 2.1, 0.01), 0)
-    assert (found < 0).all()
+    found, expected = slopes(jax.jit(jax.grad(ess)), step), difference(ess, step, 0.02)
+    assert_average(found - expected, 0)
+    assert found.std() < 0.5 * abs(expected.mean())
+
+
+def test_a_chaotic_proposal_of_the_users_gives_no_number():
+    def ess(rate):
+        def propose(key, p):  # Not symmetric at all; only its sensitivity matters here.
+            return {"x": jnp.sin(rate * p["x"]) + jax.random.normal(key)}
+
+        return ess_of(*run(KEY, mc.metropolis(NORMAL, propose, symmetric=True), 8, 30))
+
+    with pytest.warns(mc.InferenceWarning, match="chaotic"):
+        assert np.isnan(jax.block_until_ready(jax.grad(ess)(9.0)))
 
 
 @pytest.mark.parametrize(("name", "tuning"), [("random_walk", 1.0), ("mala", 0.7), ("hmc", 0.2)])

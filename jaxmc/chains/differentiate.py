@@ -1,4 +1,4 @@
-"""What `run`, `warmup` and `sample` attach to their results, for derivatives to be right."""
+"""Derivatives across warm-up, which is not differentiated, and from one run to the next."""
 
 from functools import partial
 from typing import Any
@@ -6,8 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.chains.stepping import Chains, step_all
-from jaxmc.compilation import array_settings
 from jaxmc.derivatives import (
     detached,
     differentiated_as,
@@ -16,13 +14,8 @@ from jaxmc.derivatives import (
     refuse_derivatives,
     without_derivative,
 )
-from jaxmc.diagnostics.apply import Statistic, diagnose
-from jaxmc.diagnostics.estimators import mean_ess, sd_ess
-from jaxmc.diagnostics.scores import Scores
 from jaxmc.draws.cloud import in_a_row
-from jaxmc.gradients.scored import take_scores, with_scores
-from jaxmc.gradients.walls import spoiled
-from jaxmc.kernels.base import Kernel, State, visible
+from jaxmc.kernels.base import Kernel, State
 from jaxmc.model import response
 from jaxmc.model.target import Target
 from jaxmc.trees import PyTree, is_traced
@@ -35,45 +28,6 @@ _LAST_STATES = (
     "The derivative of these states is partly in their chances, which they do not carry. Hand them "
     "straight to mc.run, differentiate a summary of the draws, or apply jax.lax.stop_gradient."
 )
-# A draw is taken to have forgotten steps that are this many autocorrelation times before it.
-_MEMORY = 4
-
-
-def scored_run(kernel: Kernel, chains: Chains, before: jax.Array, length: int) -> Any:
-    """The last chains, and the positions, statistics and scores of all steps, as `(chain, draw)`.
-
-    `before` is each chain's score on arrival.
-    """
-
-    def with_stats(chains: Chains, stats: dict[str, Any]) -> Chains:
-        own = isinstance(chains.states, State)
-        return chains._replace(states=chains.states.replace(stats=stats)) if own else chains
-
-    @jax.checkpoint
-    def step(chains: Chains, _: None) -> tuple[Chains, Any]:
-        chains = step_all(kernel, chains)
-        return chains, visible(chains.states)
-
-    kernel, stats = with_scores(kernel, visible(chains.states)[1], jnp.zeros_like(before))
-    with array_settings():
-        chains, record = jax.lax.scan(step, with_stats(chains, stats), length=length)
-        position, stats = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), record)
-        stats, total = take_scores(stats)
-        total = jnp.broadcast_to(total + before[:, None], (len(before), length))
-        met_wall = jnp.isnan(total[:, -1]).any()
-        scores = _recent(spoiled(jnp.nan_to_num(total), met_wall), detached(position))
-    return with_stats(chains, take_scores(visible(chains.states)[1])[0]), position, stats, scores
-
-
-def _recent(total: jax.Array, position: PyTree) -> Scores:
-    """Steps that a draw has forgotten add only noise to its derivative, as does the mean score."""
-    chains, length = total.shape
-    if chains > 1:
-        total = (total - total.mean(0)) * (chains / (chains - 1))
-    sizes = jax.tree.leaves([diagnose(Statistic(ess), position) for ess in (mean_ess, sd_ess)])
-    time = total.size / jnp.nanmin(jnp.concatenate([x.ravel() for x in sizes]))
-    origins = jnp.arange(length) - jnp.fmin(_MEMORY * (time + 1), length).astype(int)
-    return Scores(total, jnp.where(origins < 0, 0, total[:, jnp.maximum(origins, 0)]))
 
 
 def without_slopes(kernel: Kernel, starts: PyTree) -> tuple[Kernel, PyTree]:
@@ -91,7 +45,6 @@ def posterior_scores(target: Target, values: PyTree, others: PyTree) -> tuple[Py
     """
     axes = jax.tree.leaves(values)[0].shape[:2]
 
-    @array_settings()
     def moving(target: Target, values: PyTree, others: PyTree) -> tuple[PyTree, jax.Array]:
         values, scores, _ = response.with_scores(target, in_a_row(values))
         scores = moving_as(

@@ -14,13 +14,13 @@ from jaxmc.chains.collect import Collector, in_users_order
 from jaxmc.chains.differentiate import (
     hand_over,
     posterior_scores,
-    scored_run,
     take_over,
     with_given_derivatives,
     without_slopes,
 )
 from jaxmc.chains.progress import Progress
 from jaxmc.chains.runner import Runner
+from jaxmc.chains.scored_run import Run, scored_run
 from jaxmc.chains.starts import check_starts, one_chain, point_of
 from jaxmc.chains.stepping import Chains, advance, chains_first, chains_last, new_chains
 from jaxmc.compilation import is_staged, light_jit
@@ -105,10 +105,11 @@ def draw_staged(
 ) -> tuple[Chains, Draws]:
     """`before` is each chain's score on arrival."""
 
-    def plain(kernel: Kernel, chains: Chains, before: jax.Array) -> Any:
+    def plain(kernel: Kernel, chains: Chains, before: jax.Array) -> Run:
         chains, record = advance(kernel, chains, length, 1, length, 1)
         zeros = jnp.zeros((len(before), length))
-        return chains, *draws_first(record[:2]), Scores(zeros, zeros)
+        position, stats = draws_first(record[:2])
+        return Run(chains, position, stats, Scores(zeros, zeros))
 
     steps = differentiated_as(plain, partial(scored_run, length=length), _ONLY_ONCE)
     chains, position, stats, scores = steps(kernel, chains, before)

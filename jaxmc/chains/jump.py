@@ -9,8 +9,8 @@ from jaxmc.chains.drivers import count_chains, enter
 from jaxmc.chains.stepping import Chains, step_keys
 from jaxmc.compilation import array_settings
 from jaxmc.derivatives import detached, differentiated_as
+from jaxmc.gradients.hazards import CLIFF, spoiled
 from jaxmc.gradients.replay import Replayable, can_replay, replay
-from jaxmc.gradients.walls import spoiled
 from jaxmc.randomness import as_key
 from jaxmc.trees import Key
 
@@ -39,7 +39,7 @@ def expected_squared_jump(key: Key, kernel: Any, states: Any) -> jax.Array:
 @jax.jit
 @array_settings()
 def _compiled(kernel: Replayable, chains: Chains) -> jax.Array:
-    moving = differentiated_as(lambda *xs: _jump(*xs)[0], lambda *xs: spoiled(*_jump(*xs)))
+    moving = differentiated_as(lambda *xs: _jump(*xs)[0], lambda *xs: spoiled(*_jump(*xs), CLIFF))
     return moving(kernel, detached(chains))
 
 

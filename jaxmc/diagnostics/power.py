@@ -34,7 +34,9 @@ def power_sensitivity(columns: np.ndarray, factors: np.ndarray, weights: np.ndar
 
 def _slopes(x: np.ndarray, factors: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The larger of those of x, which is in order, and of -x."""
-    weights, gaps = weights / weights.sum(), np.diff(x)
+    weights = weights / weights.sum()
+    # The distance is relative to the range, which far draws of next to no weight must not stretch.
+    gaps = np.diff(x) * (abs(np.cumsum(weights)[:-1] - 0.5) < 0.5 - (weights @ weights) / 2)
     if not gaps.any():
         return np.zeros(len(factors))
     pulls, slopes = weights * (factors - (factors @ weights)[:, None]), []

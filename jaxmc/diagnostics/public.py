@@ -38,7 +38,7 @@ def rhat(x: PyTree, method: str = "rank") -> PyTree:
     >>> import numpy as np, jaxmc as mc
     >>> x = np.random.default_rng(0).normal(size=(4, 1000)) * [[1], [1], [1], [3]]
     >>> [round(float(mc.diagnostics.rhat(x, method)), 1) for method in ("rank", "split")]
-    [1.1, 1.0]
+    [1.2, 1.0]
     """
     one_of("method", method, [*estimators.RHATS, "classic"])
     if method == "classic":

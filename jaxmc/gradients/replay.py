@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.derivatives import detached, is_float, moving_as, tangent_only
-from jaxmc.gradients.steering import cancel_all, cancel_growth, shifted
-from jaxmc.gradients.walls import crosses_cliff
+from jaxmc.gradients.hazards import crosses_cliff
 from jaxmc.kernels.accept import acceptance
 from jaxmc.kernels.base import each_chain
 from jaxmc.kernels.caching import CachingState
@@ -31,7 +30,6 @@ Replayable = RandomWalk | HMC | Metropolis
 
 # A proposal this unlikely may have overflowed, and its NaN would survive a weight of zero.
 _NEVER_ACCEPTED = 1e-10
-_SAFE_FRACTION = 1e-9
 _ROUGH_PROPOSAL = (
     "propose compares or rounds something that is being differentiated, where autodiff would see "
     "no slope. Give log_proposal, the whole log-density of a proposal, with the same tuning."
@@ -73,22 +71,12 @@ def replay(
     block, fixed = kernel.block, detached(kernel)
     free = each_chain(block.space.unconstrain, True)(block.selection.get(position))
     path = _Path.of(kernel, key, state, moving_as(state.point.free, free), position)
-    fixed_path, noise = detached(path), sign * path.noise
-    drawn, log_ratio = fixed_path.travel(noise)
-    chance = acceptance(log_ratio)
-    live, holds = chance > _NEVER_ACCEPTED, path.steps == 1 and not is_last
-    fraction = jnp.where(live, 1, _SAFE_FRACTION).astype(noise.dtype)
-
-    log_chance, (probe_key, guess_key) = jnp.zeros_like(chance), split(key, 2)
-    if holds:
-        noise, log_chance = shifted(probe_key, noise, partial(cancel_all, path.in_noise_units))
-    elif not is_last:
-        end_of, fixed_end_of = (
-            partial(p.in_noise_units, fraction=fraction) for p in (path, fixed_path)
-        )
-        shift = partial(cancel_growth, end_of, fixed_end_of, normal(guess_key, len(noise)), live)
-        noise, log_chance = shifted(probe_key, noise, shift)
-    end, log_ratio = path.travel(noise, fraction, holds)
+    noise = sign * path.noise
+    drawn, log_ratio = detached(path).travel(noise)
+    chance, holds = acceptance(log_ratio), path.is_straight and not is_last
+    live = chance > _NEVER_ACCEPTED
+    noise, log_chance = path.hold(key, noise) if holds else (noise, jnp.zeros_like(chance))
+    end, log_ratio = path.travel(noise, live.astype(noise.dtype), holds)
 
     def height(free: jax.Array) -> jax.Array:
         return each_chain(fixed.block.log_density, True)(free, state.position)
@@ -125,8 +113,8 @@ class _Path(NamedTuple):
         return cls(kernel, free, position, noise, 1, uniform)
 
     @property
-    def steps(self) -> int:
-        return self.kernel.given.num_steps or 1 if isinstance(self.kernel, HMC) else 1
+    def is_straight(self) -> bool:
+        return isinstance(self.kernel, RandomWalk) or self.kernel.given.num_steps == 1
 
     def travel(self, noise: jax.Array, fraction: Any = 1, holds: bool = False) -> tuple[Any, Any]:
         """The proposal and its log-ratio, with steps this `fraction` as long."""
@@ -141,10 +129,18 @@ class _Path(NamedTuple):
         end, momentum = kernel.trajectory(evaluate, start, noise, fraction * self.step_size)
         return end.free, -energy_error(start, noise, end, momentum)
 
-    def in_noise_units(self, noise: jax.Array, fraction: Any = 1) -> tuple[Any, Any]:
-        end, log_ratio = self.travel(noise, fraction)
-        metric, length = detached((self.kernel.metric, self.steps * self.step_size * fraction))
-        return metric.whiten(end) / length, log_ratio
+    def hold(self, key: Key, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The noise, moving by the h that keeps a straight step's end in place; and the step's
+        log-probability, which then moves by div h - noise · h."""
+        metric, step_size = detached((self.kernel.metric, self.step_size))
+
+        def shift(noise: jax.Array) -> jax.Array:
+            return -metric.whiten(self.travel(noise)[0]) / step_size
+
+        # Hutchinson's (1989) estimate of a divergence, exact unless a dense metric moves.
+        signs = jnp.where(normal(split(key, 1)[0], len(noise)) > 0, 1, -1).astype(noise.dtype)
+        change, slope = jax.jvp(shift, (noise,), (signs,))
+        return noise + tangent_only(change), (signs * slope - noise * change).sum(0)
 
 
 def _of_metropolis(kernel: Metropolis, key: Key, state: CachingState, position: PyTree) -> Replay:

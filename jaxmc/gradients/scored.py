@@ -73,7 +73,7 @@ class Scored(Wrapped):
         )
         position = moving_as(after.position, select(accepted, again.position, state.position))
         return _add(
-            jnp.where(again.met_wall, jnp.nan, score), state, after.replace(position=position)
+            score + jnp.where(again.met_wall, jnp.nan, 0), state, after.replace(position=position)
         )
 
 

@@ -68,7 +68,8 @@ class Hamiltonian(Caching):
             space.dtype.type(0),
             np.False_,
         )
-        return cls(block, Tuning(*jax.device_put(tuning)), given, metric)
+        # One call for all would give every leaf a derivative if the step size has one.
+        return cls(block, Tuning(*map(jax.device_put, tuning)), given, metric)
 
     @property
     def step_size(self) -> jax.Array:
