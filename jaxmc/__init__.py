@@ -2,17 +2,22 @@
 
 from jaxmc import conjugate, diagnostics, dist
 from jaxmc.approximate.laplace import laplace
+from jaxmc.approximate.vi import vi
 from jaxmc.chains.drivers import run, warmup
 from jaxmc.chains.invariance import check_kernel
 from jaxmc.chains.jump import expected_squared_jump
 from jaxmc.chains.sample import sample
+from jaxmc.checks.bridge import evidence
+from jaxmc.checks.loo import loo
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.sensitivity import sensitivity
 from jaxmc.failure import InferenceError, InferenceWarning
+from jaxmc.integrate.abc import abc
 from jaxmc.integrate.direct import direct
 from jaxmc.integrate.importance import importance
 from jaxmc.integrate.quadrature.grid import grid
 from jaxmc.integrate.rejection import rejection
+from jaxmc.integrate.smc import smc
 from jaxmc.kernels.base import State
 from jaxmc.kernels.compose import cycle, mixture, repeat
 from jaxmc.kernels.directed import random_walk, slice_sampler
@@ -39,6 +44,7 @@ __all__ = [
     "InferenceWarning",
     "State",
     "Target",
+    "abc",
     "check_kernel",
     "conjugate",
     "correlation",
@@ -48,6 +54,7 @@ __all__ = [
     "direct",
     "discrete",
     "dist",
+    "evidence",
     "expected_squared_jump",
     "gibbs",
     "grid",
@@ -56,6 +63,7 @@ __all__ = [
     "independence",
     "interval",
     "laplace",
+    "loo",
     "mala",
     "metropolis",
     "mixture",
@@ -72,5 +80,7 @@ __all__ = [
     "sensitivity",
     "simplex",
     "slice_sampler",
+    "smc",
+    "vi",
     "warmup",
 ]

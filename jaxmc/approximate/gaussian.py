@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.approximate.mixture import Mixture, weigh_points
-from jaxmc.approximate.modes import log_gaussian_volume
+from jaxmc.approximate.modes import discrete_coordinates, log_gaussian_volume
 from jaxmc.compilation import array_settings
 from jaxmc.diagnostics import weighted
 from jaxmc.diagnostics.columns import Array
@@ -153,6 +153,14 @@ class Gaussian:
         if self.report.batch_shape:
             raise ValueError("These fits came out of vmap: use them inside vmap too.")
         return self
+
+
+def require_continuous(target: Target, method: str) -> None:
+    if (discrete := discrete_coordinates(target)).any():
+        raise ValueError(
+            f"{method} needs continuous parameters, but {target.space.named(discrete)} is "
+            "discrete. Sum it out, or use mc.grid, mc.importance or mc.sample."
+        )
 
 
 def checked(

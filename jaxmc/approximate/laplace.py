@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.approximate.ascent import NO_CURVATURE, Peak, derivatives
-from jaxmc.approximate.gaussian import Gaussian, checked
+from jaxmc.approximate.gaussian import Gaussian, checked, require_continuous
 from jaxmc.approximate.modes import (
     Modes,
-    discrete_coordinates,
     find_modes,
     log_gaussian_volume,
     require_few_coordinates,
@@ -40,11 +39,7 @@ def laplace(target: Target, *, init: PyTree = None) -> Gaussian:
     (3.0, 4.0)
     """
     require_few_coordinates(as_target(target), "mc.laplace")
-    if (discrete := discrete_coordinates(target)).any():
-        raise ValueError(
-            f"mc.laplace needs continuous parameters, but {target.space.named(discrete)} is "
-            "discrete. Sum it out, or use mc.grid, mc.importance or mc.sample."
-        )
+    require_continuous(target, "mc.laplace")
     start = None if init is None else target.space.unconstrain(target.space.as_start(init))
     modes = find_modes(*detached((target, start)))
     fit, peak, coarse = _laplace(target, modes, differentiable=is_traced(target))

@@ -55,7 +55,8 @@ def sample(
         num_draws: Draws per chain. With it the call works under `jit` and `vmap`.
         ess: Otherwise, the effective draws wanted of every parameter and of its squared
             deviation; 10,000 by default.
-        init: One position, or one per chain. By default uniform(-2, 2), unconstrained.
+        init: One position, one per chain, or a fit from `vi` or `laplace` to draw them from. By
+            default uniform(-2, 2), unconstrained.
         max_steps: The budget per chain after warm-up, when drawing until converged. By default
             1,000 steps for each effective draw, shared among the chains, and at least 2,000.
         progress: Whether to show a bar. By default long runs do, on a terminal or in a notebook.
@@ -155,7 +156,7 @@ def _start(
         plan = rounds.make_plan(kernel, chains.keys.shape[-1], num_warmup)
         return begin(*without_slopes(kernel, chains), plan=plan), plan, (kernel, None)
 
-    positions, num_chains = given_starts(kernel.target, init, num_chains)
+    positions, num_chains = given_starts(key, kernel.target, init, num_chains)
     plan = rounds.make_plan(kernel, num_chains, num_warmup)
     shapes = kernel.target.space.shapes
     if kernel.updates is None:  # It holds users' functions.

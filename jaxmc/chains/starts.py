@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.chains.runner import default_num_chains
+from jaxmc.dist.proposal import can_sample
 from jaxmc.failure import InferenceError
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.user import adopt
 from jaxmc.model.data import is_list_of_numbers
 from jaxmc.model.target import Point, Target
-from jaxmc.randomness import fast_key
+from jaxmc.randomness import fast_key, split_keys
 from jaxmc.trees import Key, PyTree, entry_name, list_names, named_leaves, select
 
 TRIES = 100
@@ -73,10 +74,15 @@ def find_starts(
     return jax.tree.map(lambda x: x.at[source].get(mode="promise_in_bounds"), points)
 
 
-def given_starts(target: Target, init: PyTree, num_chains: int | None) -> tuple[PyTree, int]:
+def given_starts(
+    key: Key, target: Target, init: PyTree, num_chains: int | None
+) -> tuple[PyTree, int]:
     """The checked positions of `init`, if any, with a leading chain axis; and the chain count."""
     if init is None:
         return None, num_chains or default_num_chains(target.largest_array)
+    if can_sample(init):
+        num_chains = num_chains or default_num_chains(target.largest_array)
+        init = init.sample(split_keys(key, 3)[2], (num_chains,))
     num_chains = (
         num_chains or target.space.count_chains(init) or default_num_chains(target.largest_array)
     )

@@ -35,12 +35,14 @@ def pareto_smooth(log_weights: Any) -> tuple[jax.Array, jax.Array]:
     return _of_rows(log_weights)
 
 
-def smooth(log_weights: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def smooth(
+    log_weights: jax.Array, tail: int | None = None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Of one row: the smoothed weights, k̂, and the largest of the given log-weights."""
     fixed = jax.lax.stop_gradient(log_weights)
     if len(fixed) <= _FEWEST_IN_TAIL:
         return jax.nn.log_softmax(log_weights), jnp.full((), jnp.inf), fixed.max()
-    which = _largest(fixed, tail_length(len(fixed)) + 1)
+    which = _largest(fixed, (tail or tail_length(len(fixed))) + 1)
     peak = fixed[which[0]]
     top = fixed[which] - peak
     cutoff = jnp.maximum(top[-1], math.log(jnp.finfo(top.dtype).tiny) / 2)

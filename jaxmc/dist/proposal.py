@@ -49,6 +49,14 @@ def as_proposal(
     return draw, log_prob
 
 
+def shapes_of(prior: PyTree) -> PyTree:
+    """Of one draw."""
+    parts = jax.tree.leaves(prior, can_sample)
+    if not parts or not all(map(can_sample, parts)):
+        raise TypeError(f"prior must be a distribution, or a pytree of them; got {prior!r}.")
+    return jax.tree.map(_one_draw, prior, is_leaf=can_sample)
+
+
 def _one_draw(part: Any) -> PyTree:
     return jax.eval_shape(lambda key: part.sample(key, ()), key_shape())
 

@@ -134,8 +134,8 @@ class Checkup(Entries):
             yield (
                 f"Chains disagree about {names} (R-hat up to "
                 f"{health.rhat[health.disagrees].max():.3g}). The posterior may have several "
-                "modes, whose masses these draws do not give, or be improper or slow to explore. "
-                "Check that the priors identify it, or run longer."
+                "modes, whose masses these draws do not give and mc.smc does; or be improper or "
+                "slow to explore. Check that the priors identify it, or run longer."
             )
         if names := self.named(health.drifts, health.rhat):
             yield (
@@ -203,8 +203,8 @@ class Checkup(Entries):
         if stuck.any() and not self._is_excused:
             yield (
                 "{} stay far from the rest ({}) in {}. They are in another mode or stuck in a "
-                "tail, and have the wrong share of the draws. Look at where they are, and warm up "
-                "for longer or reparameterize."
+                "tail, and have the wrong share of the draws. mc.smc weighs modes; for a tail, "
+                "warm up for longer or reparameterize."
             ).format(*some(stuck))
 
     def _divergences(self) -> Iterator[str]:

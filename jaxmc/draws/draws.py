@@ -21,7 +21,7 @@ from jaxmc.draws.report import Report
 from jaxmc.draws.summary import Summary
 from jaxmc.failure import draw_count, one_of, warn_of, whole_number
 from jaxmc.model.target import Target
-from jaxmc.randomness import as_key, split_words
+from jaxmc.randomness import as_key, split_words, standard_key
 from jaxmc.trees import Key, PyTree, entry_name, is_traced, list_names, named_leaves
 
 _FIELDS = ("values", "stats", "report", "origin", "weighting", "scores")
@@ -169,6 +169,17 @@ class Draws:
         values, report = self.cloud.map(fn), self.report.mapped(self.cloud, fn)
         return Draws(values, self._stats, report, self._sampled, self.weighting, self.scores)
 
+    def predictive(self, key: Key, simulate: Callable[[Key, PyTree], PyTree]) -> "Draws":
+        """The draws of `simulate(key, position)`, each with a key of its own."""
+        draws, key = self.as_sample(), as_key(key)
+        shape = (*draws._batch, draws.num_chains, draws.num_draws)
+        words = split_words(key, math.prod(shape)).reshape(*shape, 2)
+        keyed = draws.cloud._replace(values=(words, draws._values))
+        values = keyed.map(lambda pair: simulate(standard_key(pair[0]), pair[1]))
+        return Draws(
+            values, draws._stats, draws.report, draws._sampled, draws.weighting, draws.scores
+        )
+
     def expect(self, fn: Callable[[PyTree], PyTree]) -> PyTree:
         """The posterior mean of `fn(position)`."""
         return self.map(fn).mean()
@@ -222,9 +233,9 @@ class Draws:
         `source` is their own target, which must be given if they came out of `jit` or a file.
         """
         source = self._target if source is None else source
-        if source is None or self.origin is not None or self._batch:
+        if source is None or self.origin is not None:
             raise ValueError(
-                "reweight() takes one run, before any map(), and needs its target: give source= "
+                "reweight() comes before any map(), and needs its target: give source= "
                 "for draws that came out of jit or a file."
             )
         draws = self.as_sample()

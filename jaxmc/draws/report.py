@@ -58,6 +58,16 @@ class Report(abc.ABC):
     def ess(self, cloud: Cloud, method: str) -> PyTree:
         return cloud.for_every_entry(cloud.effective_size())
 
+    def ess_from_errors(self, cloud: Cloud, method: str) -> PyTree:
+        """How many independent draws would have the same `mcse`."""
+        if method not in ("mean", "sd"):
+            raise ValueError(f'Weighted draws have the ESS of "mean" and "sd", not of "{method}".')
+        if method == "sd":
+            squares = jax.vmap(jax.vmap(lambda x, mean: (x - mean) ** 2, (0, None)), (0, None))
+            values = jax.tree.map(cloud.each_run(squares), cloud.values, cloud.mean())
+            cloud = cloud._replace(values=values)
+        return jax.tree.map(lambda sd, error: (sd / error) ** 2, cloud.sd(), self.mcse(cloud))
+
     def rhat(self, cloud: Cloud, method: str) -> PyTree:
         raise ValueError("R-hat is about Markov chains, and these draws come from none.")
 

@@ -78,18 +78,13 @@ class Reweighted(Report):
         return self.source.mcse(Cloud(influences, self.source_weights, cloud.batch))
 
     def ess(self, cloud: Cloud, method: str) -> PyTree:
-        if method == "sd":
-            squares = jax.vmap(jax.vmap(lambda x, mean: (x - mean) ** 2, (0, None)), (0, None))
-            cloud = cloud._replace(
-                values=jax.tree.map(cloud.each_run(squares), cloud.values, cloud.mean())
-            )
-        return jax.tree.map(lambda sd, error: (sd / error) ** 2, cloud.sd(), self.mcse(cloud))
+        return self.ess_from_errors(cloud, method)
 
 
 def reweight(draws: Any, source: Target, target: Target) -> tuple[PyTree, jax.Array, Reweighted]:
     """The values, log-weights and report of `draws.reweight(target)`."""
     for own in (source, target):
-        require_draws_of(own, draws.cloud)
+        require_draws_of(own, draws)
     for (name, old), (_, new) in zip(source.space.supports, target.space.supports, strict=True):
         if not _covers(old, new):
             raise ValueError(
@@ -99,7 +94,11 @@ def reweight(draws: Any, source: Target, target: Target) -> tuple[PyTree, jax.Ar
     return _reweight(draws, detached(source), target, is_traced(target))
 
 
-def require_draws_of(target: Target, cloud: Cloud) -> None:
+def require_draws_of(target: Target, draws: Any) -> None:
+    if not hasattr(draws, "cloud"):
+        raise TypeError(f"draws must be mc.Draws, got a {type(draws).__name__}.")
+    if (cloud := draws.cloud).batch:
+        raise ValueError("These draws came out of vmap: take one run, or call this inside vmap.")
     wanted, got = (
         jax.tree.map(np.shape, x) for x in (as_target(target).space.shapes, cloud.shapes)
     )

@@ -70,11 +70,9 @@ def sensitivity(target: Target, draws: Draws, by: Any = None) -> Sensitivity:
     >>> bool(found.conflict["mu"]), round(float(found.derivatives["m"]["mu"]), 1)
     (True, 0.5)
     """
-    if not isinstance(draws, Draws):
-        raise TypeError(f"draws must be mc.Draws, got a {type(draws).__name__}.")
-    if is_traced((target, draws)) or draws.cloud.batch:
-        raise TypeError("sensitivity takes one run, outside jit, vmap and grad.")
-    require_draws_of(target, draws.cloud)
+    require_draws_of(target, draws)
+    if is_traced((target, draws)):
+        raise TypeError("sensitivity needs values: call it outside jit, vmap and grad.")
     if by is None and not target.has_prior:
         raise ValueError(
             "The target has no prior of its own: build it with mc.Target.bayes, or name entries "

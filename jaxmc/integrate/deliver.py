@@ -11,7 +11,7 @@ from jaxmc.model.target import Target
 from jaxmc.trees import is_traced
 
 
-def deliver(draws: Draws, target: Target) -> Draws:
+def deliver(draws: Draws, target: Target | None) -> Draws:
     """Raise or warn, if the values are known. Under `jax.grad` alone they are."""
     known: Any = draws.drawn_from(target)
     if is_traced(draws) and is_traced(known := jax.lax.stop_gradient(draws)):

@@ -10,7 +10,7 @@ import numpy as np
 from jaxmc.approximate.adaptive import fit_mixture
 from jaxmc.approximate.gaussian import Gaussian
 from jaxmc.approximate.mixture import Mixture, Weighed, weigh, weigh_points
-from jaxmc.approximate.modes import discrete_coordinates, require_few_coordinates
+from jaxmc.approximate.modes import MOST_COORDINATES, discrete_coordinates, require_few_coordinates
 from jaxmc.derivatives import detached
 from jaxmc.diagnostics import weighted
 from jaxmc.dist.proposal import as_proposal
@@ -117,6 +117,7 @@ def source_of(
     if proposal is None:
         require_few_coordinates(target, f"Without a proposal, {method}")
         return Fitted(*fit_mixture(key, detached(target)))
+    adapt &= target.space.size <= MOST_COORDINATES
     if adapt and isinstance(proposal, Gaussian) and _same_space(proposal, target):
         return Fitted(*fit_mixture(key, *detached((target, proposal.unconstrained))))
     if all(

@@ -11,7 +11,7 @@ import numpy as np
 from jaxmc.compilation import is_staged, make_room
 from jaxmc.model.data import as_arrays
 from jaxmc.model.fingerprint import fingerprint
-from jaxmc.model.program import Program, trace
+from jaxmc.model.program import Operations, Program, trace
 from jaxmc.model.space import Space, space_of
 from jaxmc.trees import PyTree, named_leaves
 
@@ -77,6 +77,10 @@ class Target:
         """For data of the same shapes and types."""
         return self.tree_unflatten(None, (self.space, data, self._terms))
 
+    def with_term(self, term: Any) -> "Target":
+        """With another density, which like a `Program` is a pytree and has `operations`."""
+        return self.tree_unflatten(None, (self.space, self.data, {"log_density": term}))
+
     def retraced(self, data: PyTree) -> "Target":
         """For the same data in other types, if the functions still give what they gave."""
         if self._functions is None:
@@ -92,7 +96,11 @@ class Target:
     @property
     def largest_array(self) -> int:
         """How many numbers the largest array of one evaluation holds."""
-        return max(self.space.size, *(t.operations.largest_array for t in self._terms.values()))
+        return max(self.space.size, self.largest_operations.largest_array)
+
+    @property
+    def largest_operations(self) -> Operations:
+        return max((t.operations for t in self._terms.values()), key=lambda own: own.largest_array)
 
     @property
     def cost(self) -> int:

@@ -1,0 +1,1 @@
+"""What any posterior draws say about their model: its evidence, and how well it predicts."""
