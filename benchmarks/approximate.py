@@ -107,6 +107,8 @@ def vi_rows(root):
         }
         best = min(times, key=times.get)
         verdict = f"{times[best] / own:.1f}x" if ours >= goal else "SHORT"
+        if times[best] == math.inf:
+            verdict = best = "never"
         print(
             f"| `{name}` | {family} | {own:.3g} | {times[best]:.3g} | {verdict} | {best} |",
             flush=True,
@@ -275,6 +277,7 @@ def main():
     parser.add_argument("tables", nargs="*", choices=tables)
     options = parser.parse_args()
     warnings.simplefilter("ignore", mc.InferenceWarning)
+    numpyro.enable_validation(False)  # High rates diverge.
     for name in options.tables or tables:
         tables[name](options.posteriordb)
 

@@ -20,7 +20,8 @@ from jaxmc.trees import Key, select
 _APPROACH_RATE = 0.4
 # A slightly flattened target keeps a hierarchical scale from collapsing before the means arrive.
 _APPROACH_POWER = 0.8
-_LONGEST_APPROACH = 300
+_LONGEST_APPROACH = 500
+_CALM = 0.3  # The mean square of the gradient in the scales.
 _CALM_STEPS = 10
 _MULTIPLES = 4.0 ** np.array([1.5, 0, -0.5, -1.5, -3, -5, -8])  # Of the natural step of the mean.
 _FIRST_BLOCK = 20
@@ -121,7 +122,7 @@ def ascend(
         def approach() -> Ascent:
             multiple, gain = search(family, found, free)
             calm = (gain < 0.1 + size / pairs) & (abs(found.stretch.mean()) < 0.2)
-            calm &= (found.stretch**2).mean() < 0.3
+            calm &= (found.stretch**2).mean() < _CALM
             reshaped = family.approached(
                 found._replace(stretch=_APPROACH_RATE * found.stretch), *odd
             )
@@ -133,7 +134,9 @@ def ascend(
             step, memory = optimizer.update(jax.tree.map(jnp.negative, bounded), state.memory, rest)
             step = jax.tree.map(lambda x: x * state.rate, step)
             moved = shifted(family.reshaped(step), step.shift)
-            return _watch(state._replace(family=moved, memory=memory), bounded)
+            # The approach may have paused on a plateau, beyond which these steps are not stable.
+            calm = jnp.where((found.stretch**2).mean() < _CALM, state.calm, 0)
+            return _watch(state._replace(family=moved, memory=memory, calm=calm), bounded)
 
         if guide is not None:
             return optimize()

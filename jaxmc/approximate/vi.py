@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.approximate.elbo import ascend
+from jaxmc.approximate.elbo import Ascent, ascend
 from jaxmc.approximate.families import Family, FullRank, LowRank
 from jaxmc.approximate.gaussian import Approximate, Gaussian, require_continuous
 from jaxmc.approximate.modes import require_few_coordinates
@@ -187,7 +187,7 @@ def _fit(
         )
         family = LowRank(start, jnp.full(size, _FIRST_SCALE), basis)
     end = climb(keys[2], family=family, guide=guide, pairs=_pairs(size if rank is None else 0))
-    report = Verdict(*_check(keys[3], target, end.family, end.converged), end.trace, end.steps)
+    report = _verdict(keys[3], target, end)
     fitted: Any = end.family
     if isinstance(fitted, FullRank):
         fitted = MultivariateNormal._of(loc=fitted.loc, factor=fitted.factor)
@@ -199,9 +199,9 @@ def _pairs(dense_size: int) -> int:
     return max(8, min(dense_size // 2, 512))
 
 
-def _check(key: Key, target: Target, family: Family, converged: jax.Array) -> tuple[Any, ...]:
-    """The first fields of a `Verdict`, by importance sampling (Yao, Vehtari, Simpson and Gelman
-    2018)."""
+def _verdict(key: Key, target: Target, end: Ascent) -> Verdict:
+    """By importance sampling (Yao, Vehtari, Simpson and Gelman 2018)."""
+    family = end.family
     count = int(np.clip(_CHECK_NUMBERS // target.largest_array, *_CHECK_DRAWS))
     offsets = family.offsets(standard_normal(key, (family.noise_size, count)))
     log_ratios = map_points(target.unconstrained_log_density, family.loc[:, None] + offsets)
@@ -224,4 +224,6 @@ def _check(key: Key, target: Target, family: Family, converged: jax.Array) -> tu
     error += jnp.finfo(error.dtype).eps * (abs(log_evidence) + 10)
     shifts, names = abs(mean - own_mean) + noise, tuple(target.space.coordinate_names())
     shared = log_evidence, error, shifts, sd / own_sd, jnp.zeros(()), names
-    return *shared, k, is_heavy, (~inside).mean(), converged, elbo
+    return Verdict(
+        *shared, k, is_heavy, (~inside).mean(), end.converged, elbo, end.trace, end.steps
+    )

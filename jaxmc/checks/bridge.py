@@ -128,8 +128,8 @@ def _coordinates(key: Key, target: Target, values: PyTree) -> jax.Array:
     widths = [4 / len(s.values) if isinstance(s, Discrete) else 0 for s in supports]
     if not any(widths):
         return free
-    widths = np.repeat(widths, [s.size for s in supports])[:, None]
-    return out_of_bins(target, (free + widths * (open_uniform(key, free.shape) - 0.5)).T).T
+    each = np.repeat(widths, [s.size for s in supports])[:, None]
+    return out_of_bins(target, (free + each * (open_uniform(key, free.shape) - 0.5)).T).T
 
 
 def _ellipsoid(free: jax.Array, log_weights: jax.Array) -> Mixture:

@@ -90,13 +90,8 @@ def loo(target: Target, draws: Draws) -> Loo:
     warn_of(problems)
     figures = pointwise.sum(), pointwise.std() * terms.size**0.5, (fitted - pointwise).sum()
     elpd, se, p_loo = map(float, figures)
-    return Loo(
-        elpd,
-        se,
-        p_loo,
-        *jax.device_put((pointwise.reshape(terms.shape), k.reshape(terms.shape))),
-        problems,
-    )
+    pointwise, k = jax.device_put((pointwise.reshape(terms.shape), k.reshape(terms.shape)))
+    return Loo(elpd, se, p_loo, pointwise, k, problems)
 
 
 @partial(jax.jit, static_argnums=(4, 5))

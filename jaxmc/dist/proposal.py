@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc.randomness import key_shape, split_keys
 from jaxmc.trees import Key, PyTree
@@ -47,6 +48,11 @@ def as_proposal(
         return jnp.stack([jnp.sum(part.log_prob(x)) for part, x in pairs]).sum()
 
     return draw, log_prob
+
+
+def holds_only_arrays(proposal: PyTree) -> bool:
+    """If so `jit` can take it, and knows when it has changed."""
+    return all(isinstance(x, jax.Array | np.ndarray | np.generic) for x in jax.tree.leaves(proposal))
 
 
 def shapes_of(prior: PyTree) -> PyTree:

@@ -39,8 +39,8 @@ class Report(abc.ABC):
     def evidence(self) -> tuple[Array, Array]:
         """The log evidence and its error."""
         raise ValueError(
-            "These draws carry no evidence. mc.grid, mc.importance, mc.rejection and mc.laplace "
-            "give it."
+            "These draws carry no evidence. mc.evidence(key, target, draws) estimates it, and "
+            "mc.grid, mc.importance, mc.rejection and mc.smc give it."
         )
 
     def mean(self, cloud: Cloud) -> PyTree:

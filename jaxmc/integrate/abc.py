@@ -130,7 +130,8 @@ def abc(
     if rounds > 1:
         _require_room_to_blur(pilot)
 
-    proposal, tolerances, failed = None, [], 0
+    failed: Array = 0
+    proposal, tolerances = None, []
     for number in range(1, rounds + 1):
         job = _Job(key, simulator, scales, proposal, number, count, 0)
         found = _closest(job, kept, tolerance if number == rounds else None)
@@ -142,7 +143,7 @@ def abc(
     if not is_traced(draws):
         usable = np.isfinite(found.distances)
         if usable.any() and not usable.all():
-            found = _Found(*jax.tree.map(lambda x: np.asarray(x)[usable], found[:2]), failed)
+            found = jax.tree.map(lambda x: np.asarray(x)[usable] if x.ndim else x, found)
             draws = _finish(found, np.asarray(log_weights)[usable], *figures)
         if rounds == 1:
             draws.weighting = None
@@ -161,8 +162,8 @@ class _Job(NamedTuple):
 
 class _Found(NamedTuple):
     positions: PyTree  # Along the first axis.
-    distances: jax.Array  # Infinite for what cannot be kept.
-    failed: jax.Array
+    distances: Array  # Infinite for what cannot be kept.
+    failed: Array
 
 
 @partial(jax.jit, static_argnums=2)
@@ -237,9 +238,8 @@ def _closest(job: _Job, kept: int, tolerance: float | None) -> _Found:
         distances = np.where(own.distances <= tolerance, own.distances, np.inf)
         # The first stays, as one that cannot be kept, so that there is never an empty array.
         rows = np.union1d(0, np.flatnonzero(distances < np.inf))
-        found.append(
-            _Found(*jax.tree.map(itemgetter(rows), (own.positions, distances)), own.failed)
-        )
+        positions, distances = jax.tree.map(itemgetter(rows), (own.positions, distances))
+        found.append(_Found(positions, distances, own.failed))
     if len(found) == 1:
         return found[0]
     positions, distances = jax.tree.map(lambda *xs: np.concatenate(xs), *(own[:2] for own in found))

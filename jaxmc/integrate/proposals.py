@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxmc.approximate.adaptive import fit_mixture
 from jaxmc.approximate.gaussian import Gaussian
@@ -13,7 +12,7 @@ from jaxmc.approximate.mixture import Mixture, Weighed, weigh, weigh_points
 from jaxmc.approximate.modes import MOST_COORDINATES, discrete_coordinates, require_few_coordinates
 from jaxmc.derivatives import detached
 from jaxmc.diagnostics import weighted
-from jaxmc.dist.proposal import as_proposal
+from jaxmc.dist.proposal import as_proposal, holds_only_arrays
 from jaxmc.model.batch import block_length, map_points, points_last
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.program import Program, trace
@@ -120,9 +119,7 @@ def source_of(
     adapt &= target.space.size <= MOST_COORDINATES
     if adapt and isinstance(proposal, Gaussian) and _same_space(proposal, target):
         return Fitted(*fit_mixture(key, *detached((target, proposal.unconstrained))))
-    if all(
-        isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in jax.tree.leaves(proposal)
-    ):
+    if holds_only_arrays(proposal):
         return Given(proposal)
     return freeze(proposal, target, count)  # It may change between calls where JAX cannot see.
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.dist.proposal import as_proposal, shapes_of
+from jaxmc.compilation import apart
+from jaxmc.dist.proposal import as_proposal, holds_only_arrays, shapes_of
 from jaxmc.model.batch import block_length, even_blocks, points_last
 from jaxmc.model.data import as_arrays, is_list_of_numbers
 from jaxmc.model.lanes import run_chains_last
@@ -30,7 +31,10 @@ class Simulator:
         return points_last(self.draw(standard_key(jax.random.key_data(key))))
 
     def run(self, key: Key, positions: PyTree) -> jax.Array:
-        return run_chains_last(self.summarize, (split_words(key, self.length).T, positions), ())
+        def summarize(words: jax.Array, positions: PyTree) -> jax.Array:
+            return run_chains_last(self.summarize, (words, positions), ())
+
+        return apart(summarize, split_words(key, self.length).T, positions)
 
     def distances(self, summaries: jax.Array, scales: jax.Array) -> jax.Array:
         """NaN for a simulation that has any."""
@@ -55,7 +59,9 @@ def simulator_of(
         result = data if summary is None else summary(data)
         return jax.tree.map(jnp.asarray, result, is_leaf=is_list_of_numbers)
 
-    wanted, shapes = summarized(as_arrays(observed)), shapes_of(prior)
+    wanted = summarized(as_arrays(observed))
+    programs = _cached_programs if holds_only_arrays(prior) else _programs
+    shapes = programs(prior, ())[0].operations.result
     flat, rebuild = flatten(wanted)
     if not (is_traced(flat) or np.isfinite(flat).all()):
         raise ValueError(f"The summary of observed must be finite, got {wanted}.")
@@ -76,8 +82,8 @@ def simulator_of(
         program = traced(fast_key)
     except NotImplementedError:  # jax.random.poisson takes only Threefry's keys.
         program = traced(standard_key)
-    length = even_blocks(count, block_length(2 * program.operations.largest_array))[1]
-    draw, log_prior = as_proposal(prior, shapes, (length,))
+    length = even_blocks(count, block_length(16 * program.operations.largest_array))[1]
+    draw, log_prior = programs(prior, (length,))
     measure = None
     if distance is not None:
         measure = trace(
@@ -85,8 +91,16 @@ def simulator_of(
         )
         if shape := measure.operations.result.shape:
             raise ValueError(f"distance must return a scalar, but returned shape {shape}.")
-    draw = trace(draw, key_shape(), source=type(prior))
-    return Simulator(draw, trace(log_prior, shapes), program, measure, flat, length)
+    return Simulator(draw, log_prior, program, measure, flat, length)
+
+
+def _programs(prior: Any, batch: tuple[int, ...]) -> tuple[Program, Program]:
+    shapes = shapes_of(prior)
+    draw, log_prior = as_proposal(prior, shapes, batch)
+    return trace(draw, key_shape(), source=type(prior)), trace(log_prior, shapes)
+
+
+_cached_programs = jax.jit(_programs, static_argnums=1)
 
 
 def flatten(tree: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:

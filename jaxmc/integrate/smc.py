@@ -19,7 +19,7 @@ from jaxmc.draws.report import Report
 from jaxmc.failure import draw_count, whole_number
 from jaxmc.integrate.blocks import map_blocks
 from jaxmc.integrate.deliver import deliver
-from jaxmc.integrate.proposals import Frozen, freeze
+from jaxmc.integrate.proposals import source_of
 from jaxmc.integrate.tempering import ISLANDS, Population, temper
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.compose import Composite
@@ -158,7 +158,10 @@ def smc(
         )
         at_once, size = even_blocks(total, min(size, total // 2 if total >= size else size))
         size += -size % ISLANDS
-    job = _Job(key, fixed, detached(freeze(prior, fixed, size)), kernel, 0, size)
+    if prior is None:
+        raise TypeError("prior must be a distribution to start from, or a pytree of them.")
+    source = source_of(key, prior, fixed, size, "mc.smc", adapt=False)
+    job = _Job(key, fixed, detached(source), kernel, 0, size)
     if num_particles is None and is_staged(job):
         raise ValueError("Under jit or vmap the size of a run must be fixed: pass num_particles=.")
 
@@ -169,7 +172,7 @@ def smc(
             np.concatenate([np.inf * np.ones(1), *map(np.ravel, jax.tree.leaves(draws.ess()))])
         )
         done = len(islands.beta) // ISLANDS
-        if not reached < wanted or draws.report.failure():  # type: ignore[attr-defined]
+        if not reached < wanted or draws.report.failure():
             break
         if done >= max(_MOST_POPULATIONS, 8 * wanted / size):
             shortfall = wanted
@@ -184,7 +187,7 @@ def smc(
 class _Job:
     key: Key
     target: Target
-    prior: Frozen
+    prior: Any
     kernel: Kernel
     first: Array
     size: int = static()
@@ -216,7 +219,7 @@ def _require_temperable(kernel: Kernel, target: Target) -> None:
 
 def _population(job: _Job, number: jax.Array) -> Population:
     key = jax.random.fold_in(fast_key(job.key), job.first + number)
-    return temper(key, job.target, job.prior, job.kernel, job.size)
+    return temper(key, job.target, job.prior.ready(job.target, job.size), job.kernel, job.size)
 
 
 def _populations(job: _Job, first: int, count: int) -> Population:

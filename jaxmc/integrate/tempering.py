@@ -26,8 +26,7 @@ _BISECTIONS = 12
 _SMALLEST_STEP = 1e-30
 _TUNING_ROUNDS = 2
 # Moves go on until the log-ratios are this little correlated with those after resampling.
-_CORRELATION = 0.5
-_LAST_CORRELATION = 0.1
+_CORRELATION = 0.3
 _MOST_ROUNDS = 25
 _MOST_TEMPERATURES = 1000
 
@@ -97,7 +96,6 @@ def temper(key: Key, target: Target, prior: Frozen, kernel: Kernel, count: int) 
         return jnp.where(step < 1 - beta, beta + step, 1), gains, chosen.ravel()
 
     def move(state: _Progress) -> _Progress:
-        goal = jnp.where(state.beta < 1, _CORRELATION, _LAST_CORRELATION)
         practice = jnp.where(state.temperatures == 1, _TUNING_ROUNDS, 0)
 
         def one_round(carry: Any) -> Any:
@@ -111,7 +109,7 @@ def temper(key: Key, target: Target, prior: Frozen, kernel: Kernel, count: int) 
             return done + 1, kernel, Chains(moved.keys, states), memory, log_ratios(states.position)
 
         def goes_on(carry: Any) -> jax.Array:
-            remembers = _correlation(state.log_ratios, carry[-1]) > goal
+            remembers = _correlation(state.log_ratios, carry[-1]) > _CORRELATION
             return (carry[0] <= practice) | (remembers & (carry[0] < _MOST_ROUNDS))
 
         first = jnp.int32(0), state.kernel, state.chains, blank_memory, state.log_ratios
@@ -123,8 +121,8 @@ def temper(key: Key, target: Target, prior: Frozen, kernel: Kernel, count: int) 
     def reheat(state: _Progress) -> _Progress:
         beta, gains, chosen = heat(state.temperatures, state.beta, state.log_ratios)
         kernel = at(beta, state.kernel)
-        states, ratios = _take((state.chains.states, state.log_ratios), chosen)
-        chains = state.chains._replace(states=each_chain(kernel.refresh, True)(states))
+        position, ratios = _take((state.chains.states.position, state.log_ratios), chosen)
+        chains = state.chains._replace(states=each_chain(kernel.init, True)(position))
         evidence = state.log_evidence + gains
         return _Progress(
             kernel, chains, ratios, evidence, beta, state.temperatures + 1, state.steps

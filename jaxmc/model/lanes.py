@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxmc.compilation import on_cpu
+from jaxmc.compilation import apart, on_cpu
 from jaxmc.model.program import Program
 from jaxmc.trees import PyTree
 
@@ -19,6 +19,9 @@ from jaxmc.trees import PyTree
 _ELEMENTWISE = {"add", "sub", "mul", "div", "rem", "pow", "max", "min", "atan2", "select_n"}
 _ELEMENTWISE |= {"and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge", "clamp"}
 
+# XLA would repeat these steps of a random draw in every fusion that uses it.
+_COSTLY = ("random_bits", "erf_inv")
+_MANY = 8
 _LONGEST_PRODUCT = 1024  # Longer sums need the accuracy of a pairwise reduction.
 
 Value = tuple[Any, bool]  # An array, and whether it has a chain axis.
@@ -44,6 +47,12 @@ def _run(jaxpr: Jaxpr, constants: Sequence[Any], inputs: list[Value], count: int
 
     for equation in jaxpr.eqns:
         outputs = _apply(equation, list(map(read, equation.invars)), count)
+        if (
+            equation.primitive.name in _COSTLY
+            and outputs[0][1]
+            and outputs[0][0].size >= _MANY * count
+        ):
+            outputs = [(apart(lambda x: x, outputs[0][0]), True)]
         known.update(zip(equation.outvars, outputs, strict=True))
     return list(map(read, jaxpr.outvars))
 
