@@ -168,11 +168,9 @@ def smc(
     islands, shortfall = _populations(job, 0, at_once), 0
     while num_particles is None:
         draws = _finish(fixed, islands, 0, False)
-        reached = np.nanmin(
-            np.concatenate([np.inf * np.ones(1), *map(np.ravel, jax.tree.leaves(draws.ess()))])
-        )
+        sizes = np.concatenate(list(map(np.ravel, jax.tree.leaves(draws.ess()))))
         done = len(islands.beta) // ISLANDS
-        if not reached < wanted or draws.report.failure():
+        if not (sizes < wanted).any() or draws.report.failure():
             break
         if done >= max(_MOST_POPULATIONS, 8 * wanted / size):
             shortfall = wanted
