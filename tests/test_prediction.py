@@ -60,14 +60,16 @@ def test_loo_matches_exact_refits(draws, monkeypatch):
 def test_loo_matches_arviz():
     y, mu = Y.ravel(), Y.mean() + autoregressive(0, 4, 1000, 0.5) / 20**0.5
     groups = {"posterior": {"mu": mu}, "log_likelihood": {"y": stats.norm.logpdf(y, mu[..., None])}}
-    is_old = hasattr(arviz, "psislw")
+    is_old = hasattr(arviz, "psislw")  # Its se divides by n, and that of 1.x by n - 1.
     theirs = arviz.loo(
         arviz.from_dict(**groups) if is_old else arviz.from_dict(groups), pointwise=True
     )
     with jax.enable_x64(True):
         found = mc.loo(model(y), mc.Draws({"mu": mu}))
     expected = (
-        (theirs.elpd_loo, theirs.se, theirs.p_loo) if is_old else (theirs.elpd, theirs.se, theirs.p)
+        (theirs.elpd_loo, theirs.se * (20 / 19) ** 0.5, theirs.p_loo)
+        if is_old
+        else (theirs.elpd, theirs.se, theirs.p)
     )
     np.testing.assert_allclose([found.elpd, found.se, found.p_loo], expected, rtol=1e-4)
     if not is_old:  # ArviZ 0.23 rounds the length of the tail the other way.

@@ -88,7 +88,7 @@ def loo(target: Target, draws: Draws) -> Loo:
             "high. Refit without each, or use a model with heavier tails."
         )
     warn_of(problems)
-    figures = pointwise.sum(), pointwise.std() * terms.size**0.5, (fitted - pointwise).sum()
+    figures = pointwise.sum(), pointwise.std(ddof=1) * terms.size**0.5, (fitted - pointwise).sum()
     elpd, se, p_loo = map(float, figures)
     pointwise, k = jax.device_put((pointwise.reshape(terms.shape), k.reshape(terms.shape)))
     return Loo(elpd, se, p_loo, pointwise, k, problems)
