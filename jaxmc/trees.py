@@ -50,6 +50,11 @@ def select(condition: Any, if_true: T, if_false: T) -> T:
     return chosen
 
 
+def flat_entries(tree: PyTree) -> np.ndarray:
+    """Every entry of every leaf, in a row on the host."""
+    return np.concatenate([np.asarray(leaf).ravel() for leaf in jax.tree.leaves(tree)])
+
+
 def path_name(path: jax.tree_util.KeyPath[Any]) -> str:
     """`mu`, `group.mu` or `pair.0`; a tree that is one bare leaf is called `x`."""
     return jax.tree_util.keystr(path, simple=True, separator=".") or "x"

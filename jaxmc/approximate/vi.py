@@ -32,7 +32,6 @@ _STARTS = 16
 _FIRST_SCALE = 0.1
 _CHECK_NUMBERS = 2**24
 _CHECK_DRAWS = (500, 4000)
-_LARGEST_K = 0.7
 _UNEVEN = 0.15  # The variance of weights whose mean is one.
 _MOST_OUTSIDE = 0.01
 _NO_GRADIENT = "mc.vi has no derivative. mc.sample, mc.importance and mc.laplace have."
@@ -73,8 +72,8 @@ class Verdict(Approximate):
         if self.is_heavy:
             found.append(
                 f"The fit misses part of the posterior (Pareto k {self.pareto_k:.2f}, above "
-                f"{_LARGEST_K}), so its sds are likely too small and its evidence too low. Try a "
-                "richer family, or use it as init for mc.sample."
+                f"{pareto.LARGEST_K}), so its sds are likely too small and its evidence too low. "
+                "Try a richer family, or use it as init for mc.sample."
             )
         return found or super().problems(values, stats)
 
@@ -217,7 +216,7 @@ def _verdict(key: Key, target: Target, end: Ascent) -> Verdict:
     (mean, sd), (own_mean, own_sd) = (weighted.spread(z, w) for w in (weights, equal))
     noise = jnp.linalg.norm(weights - equal)
     # k̂ has no scale, so it can be high for a fit that is all but exact.
-    is_heavy = (k > _LARGEST_K) & (count * noise**2 > _UNEVEN)
+    is_heavy = (k > pareto.LARGEST_K) & (count * noise**2 > _UNEVEN)
     log_evidence = jnp.where(jnp.isfinite(family.sd() ** 2).all(), log_evidence, jnp.nan)
     # With so heavy a tail the estimate is too low, perhaps by as much as the bound is below it.
     error = noise + jnp.where(is_heavy, log_evidence - elbo, 0)

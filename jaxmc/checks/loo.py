@@ -17,10 +17,9 @@ from jaxmc.draws.reweighting import require_draws_of
 from jaxmc.failure import InferenceError, warn_of
 from jaxmc.model.batch import even_blocks, map_points, points_last
 from jaxmc.model.target import Target
-from jaxmc.trees import PyTree, entry_name, is_traced, list_names
+from jaxmc.trees import PyTree, entry_name, flat_entries, is_traced, list_names
 
 _NUMBERS_AT_ONCE = 2**25
-_LARGEST_K = 0.7
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,7 +57,7 @@ def loo(target: Target, draws: Draws) -> Loo:
     size = draws.cloud.size
     efficiency = 1.0
     if isinstance(draws.report, ChainReport):
-        sizes = np.concatenate(list(map(np.ravel, jax.tree.leaves(draws.ess()))))
+        sizes = flat_entries(draws.ess())
         efficiency = sizes[sizes > 0].mean() / size if (sizes > 0).any() else 1
     blocks, width = even_blocks(terms.size, max(1, _NUMBERS_AT_ONCE // size))
     starts = np.minimum(width * np.arange(blocks), terms.size - width)
@@ -80,7 +79,7 @@ def loo(target: Target, draws: Draws) -> Loo:
             f"The log-likelihood of observations {named(~np.isfinite(pointwise))} is not finite at "
             "some draws. Check that the draws are this target's."
         )
-    problems, limit = list(draws.problems), min(1 - 1 / math.log10(max(size, 2)), _LARGEST_K)
+    problems, limit = list(draws.problems), min(1 - 1 / math.log10(max(size, 2)), pareto.LARGEST_K)
     if (k > limit).any():
         problems.append(
             f"Observations {named(k > limit)} sway the posterior too much to be left out by "

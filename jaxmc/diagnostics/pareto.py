@@ -11,7 +11,7 @@ from jaxmc.diagnostics.columns import Array
 from jaxmc.dist.base import as_array
 
 _FEWEST_IN_TAIL = 5
-_LARGEST_K = 0.7
+LARGEST_K = 0.7
 
 
 def pareto_smooth(log_weights: Any) -> tuple[jax.Array, jax.Array]:
@@ -66,7 +66,7 @@ def tail_length(count: int) -> int:
 
 def largest_safe_k(count: int) -> float:
     """Above 0.5 the variance is infinite; k̂ has a standard error of 1.5 over this root."""
-    return min(0.5 + 2 * 1.5 / math.sqrt(tail_length(count)), _LARGEST_K)
+    return min(0.5 + 2 * 1.5 / math.sqrt(tail_length(count)), LARGEST_K)
 
 
 @jax.jit

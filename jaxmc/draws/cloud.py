@@ -143,9 +143,7 @@ class Cloud(NamedTuple):
         return jax.tree.map(of_leaf, self.values)
 
     def diagnose(self, statistic: Statistic) -> PyTree:
-        return diagnose(
-            statistic, self.values, len(self.batch), self.scores if self._is_scored else None
-        )
+        return diagnose(statistic, self.values, len(self.batch), self.scores)
 
     @property
     def _is_scored(self) -> bool:

@@ -22,7 +22,7 @@ from jaxmc.draws.summary import Summary
 from jaxmc.failure import draw_count, one_of, warn_of, whole_number
 from jaxmc.model.target import Target
 from jaxmc.randomness import as_key, split_words, standard_key
-from jaxmc.trees import Key, PyTree, entry_name, is_traced, list_names, named_leaves
+from jaxmc.trees import Key, PyTree, entry_name, flat_entries, is_traced, list_names, named_leaves
 
 _FIELDS = ("values", "stats", "report", "origin", "weighting", "scores")
 _RAW = (
@@ -259,10 +259,6 @@ class Draws:
     def summary(self) -> Summary:
         """A table of every entry's moments, quantiles and diagnostics, with any problems."""
         self._require_values("summary()")
-
-        def flat(tree: PyTree) -> np.ndarray:
-            return np.concatenate([np.asarray(leaf).ravel() for leaf in jax.tree.leaves(tree)])
-
         table = {"mean": self.mean(), "sd": self.sd()}
         quantiles = jax.tree.map(np.asarray, self.quantile([0.05, 0.5, 0.95]))
         for i, heading in enumerate(["5%", "50%", "95%"]):
@@ -275,7 +271,9 @@ class Draws:
             for i in range(leaf.size)
         ]
         caption = self.report.caption(self.num_chains, self.num_draws, self._stats)
-        return Summary(names, {h: flat(tree) for h, tree in table.items()}, caption, self.problems)
+        return Summary(
+            names, {h: flat_entries(tree) for h, tree in table.items()}, caption, self.problems
+        )
 
     def __repr__(self) -> str:
         names = list_names([name for name, _ in named_leaves(self._values)], most=8)

@@ -1,6 +1,7 @@
 """Sequential Monte Carlo by adaptive tempering."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,7 @@ from jaxmc.model.batch import even_blocks
 from jaxmc.model.response import with_derivatives
 from jaxmc.model.target import Target, as_target
 from jaxmc.randomness import as_key, fast_key
-from jaxmc.trees import Key, PyTree, is_traced, list_names, pytree, static
+from jaxmc.trees import Key, PyTree, flat_entries, is_traced, list_names, pytree, static
 
 _DEFAULT_ESS = 10_000
 _CPU_POPULATION = 2**12
@@ -168,7 +169,7 @@ def smc(
     islands, shortfall = _populations(job, 0, at_once), 0
     while num_particles is None:
         draws = _finish(fixed, islands, 0, False)
-        sizes = np.concatenate(list(map(np.ravel, jax.tree.leaves(draws.ess()))))
+        sizes = flat_entries(draws.ess())
         done = len(islands.beta) // ISLANDS
         if not (sizes < wanted).any() or draws.report.failure():
             break
@@ -221,7 +222,7 @@ def _population(job: _Job, number: jax.Array) -> Population:
 
 
 def _populations(job: _Job, first: int, count: int) -> Population:
-    job = _Job(job.key, job.target, job.prior, job.kernel, np.int32(first), job.size)
+    job = replace(job, first=np.int32(first))
     return jax.tree.map(lambda x: in_a_row(x[:count]), _joined(map_blocks(_population, job, count)))
 
 
