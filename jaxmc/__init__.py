@@ -26,6 +26,7 @@ from jaxmc.kernels.hmc import hmc, mala
 from jaxmc.kernels.metropolis import independence, metropolis
 from jaxmc.kernels.nuts import nuts
 from jaxmc.kernels.user import move
+from jaxmc.loading import load
 from jaxmc.model.discrete import discrete
 from jaxmc.model.supports import (
     correlation,
@@ -63,6 +64,7 @@ __all__ = [
     "independence",
     "interval",
     "laplace",
+    "load",
     "loo",
     "mala",
     "metropolis",

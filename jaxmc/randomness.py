@@ -10,11 +10,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import mlir
 
 from jaxmc.trees import Key, is_typed_key
 
 _FAST = "philox4x32" if jax.__version_info__ >= (0, 10, 2) else "threefry2x32"
 _STRIDES = np.array([0x85EBCA6B, 0xC2B2AE35], np.uint32)  # Any large odd numbers.
+
+
+def _mend_high_products() -> None:
+    """Before JAX 0.12.1, Philox's `mulhi` fails to compile in a program for several devices."""
+    native = jax._src.interpreters.mlir._lowerings[jax.lax.mulhi_p].rule
+
+    def widened(x: jax.Array, y: jax.Array) -> jax.Array:
+        product = jax.lax.mul(x.astype(np.uint64), y.astype(np.uint64))
+        return jax.lax.shift_right_logical(product, np.uint64(32)).astype(np.uint32)
+
+    def rule(context: Any, x: Any, y: Any) -> Any:
+        if context.avals_out[0].dtype != np.uint32:
+            return native(context, x, y)
+        with jax.enable_x64(True):
+            return mlir.lower_fun(widened, multiple_results=False)(context, x, y)
+
+    mlir.register_lowering(jax.lax.mulhi_p, rule)
+
+
+if (0, 10, 2) <= jax.__version_info__ < (0, 12, 1):
+    _mend_high_products()
 
 
 def as_key(key: Any) -> Key:

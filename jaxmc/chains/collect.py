@@ -1,138 +1,157 @@
-"""Keep draws on the host, and decide when there are enough."""
+"""Step a frozen kernel in chunks, and keep its draws on the host."""
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
+from jaxmc.chains import tracking
 from jaxmc.chains.progress import Progress
+from jaxmc.chains.request import MOST_STEPS
 from jaxmc.chains.runner import Runner
 from jaxmc.chains.stepping import Chains
-from jaxmc.diagnostics.health import GOOD_RHAT
+from jaxmc.chains.store import Store
+from jaxmc.chains.tracking import Account, Tracked
+from jaxmc.compilation import on_cpu
+from jaxmc.devices import exchange, place, spans_hosts
 from jaxmc.draws.chains import ChainReport, Checkup
 from jaxmc.draws.draws import Draws, draws_first
+from jaxmc.draws.running import Overall
 from jaxmc.kernels.base import Kernel, visible
+from jaxmc.memory import byte_count
 from jaxmc.trees import PyTree
 
-_FIRST_DRAWS = 32
-_MOST_GROWTH = 8
-_MOST_GROWTH_IF_SLOW = 1.3
-_WATCHED_ENTRIES = 2
-# Keeping about four draws per effective draw loses only a few percent of the information.
-_DRAWS_PER_EFFECTIVE_DRAW = 4
-_CHAINS_AT_GOOD_RHAT = 256
-_STEPS_PER_EFFECTIVE_DRAW = 1000
-_SMALLEST_BUDGET = 2000
-_HOPELESS_AFTER = 1000
-_SECONDS_PER_UPDATE = 0.3
-_ALIGNMENT = 64  # XLA shares a host buffer only if it starts at a multiple of this.
-
-
-def default_budget(ess: float, num_chains: int) -> int:
-    """The most steps per chain that a run for `ess` effective draws may take."""
-    return max(_SMALLEST_BUDGET, math.ceil(_STEPS_PER_EFFECTIVE_DRAW * ess / num_chains))
-
-
-def in_users_order(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """A `(*shape, draw, chain)` view of memory that becomes a result with no copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype)
-    return np.moveaxis(aligned.reshape(shape[-1], shape[-2], *shape[:-2]), (0, 1), (-1, -2))
+_SECONDS_PER_CHUNK = 0.3
+# About that long, in steps times chains times their footprint.
+_CPU_CHUNK_WORK = 3 * 10**7
+_ACCELERATOR_CHUNK_WORK = 3 * 10**9
 
 
 class Collector:
-    """A frozen kernel, its chains, and their draws so far as `(*shape, draw, chain)` arrays."""
+    """After `steps` steps, the store has the draw of every `stride`-th."""
 
     def __init__(self, runner: Runner, kernel: Kernel, chains: Chains, report: ChainReport) -> None:
-        self.runner, self.kernel, self.chains, self.report = runner, kernel, chains, report
-        self.length = 0
-        self._store = jax.tree.map(
-            lambda x: np.empty((*x.shape[:-1], 0, x.shape[-1]), x.dtype), visible(chains.states)
+        self.runner, self.kernel, self.report = runner, kernel, report
+        self.blocks, self.store = (
+            runner.split(chains),
+            Store(jax.tree.map(_no_rows, visible(chains.states))),
         )
-        self._pace = runner.capacity
+        self.steps = self._shared_steps = 0
+        self._keeps_any = bool(jax.tree.leaves(visible(chains.states)[0]))
+        self._divergences = np.zeros(runner.num_chains, int)
+        self._summaries: tuple[int, ChainReport, Overall | None] | None = None
+        work = _CPU_CHUNK_WORK if on_cpu() else _ACCELERATOR_CHUNK_WORK
+        self._pace = int(np.clip(work / runner.num_chains / kernel.footprint, 1, runner.capacity))
 
-    def draw_up_to(self, length: int, progress: Progress, allocate: Any = np.empty) -> None:
-        def grown(old: np.ndarray) -> np.ndarray:
-            if old.shape[-2] >= length:
-                return old
-            # Spare room saves a copy if the run is extended, and takes no memory until it is.
-            room = 3 * length if self.report.wanted_ess else length
-            new = allocate((*old.shape[:-2], room, old.shape[-1]), old.dtype)
-            new[..., : self.length, :] = old[..., : self.length, :]
-            return new
+    @property
+    def chains(self) -> Chains:
+        return self.runner.join(self.blocks)
 
-        self._store, thin = jax.tree.map(grown, self._store), self.report.thin
-        progress.total = progress.steps + (length - self.length) * thin
-        while self.length < length:
-            # The clock sets only how often the bar moves and Ctrl-C is heard, not any draw.
-            began, count = time.perf_counter(), min(self._pace, length - self.length)
-            out = self._part(slice(self.length, self.length + count))
-            self.chains, divergences = self.runner.fill(self.kernel, self.chains, out, thin)
-            self.report = replace(self.report, divergences=self.report.divergences + divergences)
-            self.length += count
-            self._pace = math.ceil(count * _SECONDS_PER_UPDATE / (time.perf_counter() - began))
-            progress.update(count * thin)
+    @property
+    def stride(self) -> int:
+        return int(self.report.thin) if self._keeps_any else MOST_STEPS + 1
 
-    def draw_until_converged(self, progress: Progress) -> Checkup:
-        """Draw until there are `report.wanted_ess` effective draws, or no hope of them."""
-        wanted, chains = self.report.wanted_ess, self.runner.num_chains
-        # R-hat is about 1 + 1 / (ESS per chain), which very many chains need not each reach.
-        rhat_excess = min(0.05, (GOOD_RHAT - 1) * max(1, chains / _CHAINS_AT_GOOD_RHAT))
-        length = max(_FIRST_DRAWS, math.ceil(max(wanted / 6, 1000) / chains))
-        last_ess, watched = 0.0, None
-        while True:
-            most = self.report.max_steps // self.report.thin
-            self.draw_up_to(min(length + length % 2, most), progress)
-            checkup = self.checkup()
-            if self.length >= most:
-                return checkup
-            # Examining every entry can cost as much as drawing, so ask the slowest few first.
-            if watched is not None and (ess := checkup.ess_among(watched)) < wanted:
-                length = self._extend(ess, self._growth(wanted / ess))
-                continue
-            if not checkup.is_measurable:
-                return checkup
-            ess = checkup.smallest_ess
-            if any(checkup.unconverged()):
-                stalled = ess < 1.2 * last_ess and ess < 10 * chains
-                if stalled and checkup.steps >= _HOPELESS_AFTER:
-                    return checkup
-                growth, watched = max(2, self._growth(wanted / ess)), None
-            else:
-                shortfall = max(wanted / ess, (checkup.largest_rhat - 1) / rhat_excess)
-                if shortfall <= 1:
-                    return checkup
-                growth, watched = self._growth(shortfall), checkup.slowest(_WATCHED_ENTRIES)
-            length, last_ess = self._extend(ess, growth), ess
+    def go_on_from(self, steps: int, store: Store) -> None:
+        self.steps, self._shared_steps, self.store, self._summaries = steps, steps, store, None
+
+    def draw_up_to(
+        self, steps: int, progress: Progress, is_last: bool, halts: Callable[[], bool] = bool
+    ) -> None:
+        """`halts` is asked after each chunk."""
+        self.store.reserve(steps // self.stride, is_last)
+        progress.total = steps
+        while self.steps < steps:
+            began = time.perf_counter()
+            taken = self._draw(min(self._pace, steps - self.steps))
+            # The clock sets only where chunks end, which changes no draw. Hosts' clocks differ.
+            if not spans_hosts(self.runner.mesh):
+                self._pace = math.ceil(taken * _SECONDS_PER_CHUNK / (time.perf_counter() - began))
+            progress.update(taken)
+            if halts():
+                return
+
+    def share(self) -> None:
+        """Bring the report up to date, and give every host the new draws of the others."""
+        if spans_hosts(self.runner.mesh):
+            for rows in self.store.pieces(self._shared_steps // self.stride):
+                jax.tree.map(lambda x: exchange(x, self.runner.mesh), rows)
+        exchange(self._divergences, self.runner.mesh)
+        total = self.report.divergences + int(self._divergences.sum())
+        self.report, self._shared_steps = replace(self.report, divergences=total), self.steps
+        self._divergences = np.zeros_like(self._divergences)
+
+    def thin(self, by: int) -> None:
+        self.store.thin(by)
+        self.report = replace(self.report, thin=self.report.thin * by)
+
+    def account(self, chains: Chains) -> Account | None:
+        if isinstance(self.kernel, Tracked):
+            return tracking.account_of(self.kernel, chains.states)
+        return None
 
     def checkup(self) -> Checkup:
-        values, stats = draws_first(self._part(slice(self.length)))
-        return Checkup(values, stats, self.report)
+        report = self._summarize()[0]
+        values, stats = draws_first(self.store.rows())
+        return report.checkup({} if self._hides_parameters else values, stats)
 
     def result(self) -> Draws:
-        values, stats = jax.device_put(draws_first(self._part(slice(self.length))))
-        return Draws(values, stats, self.report)
+        summaries = self._summarize()
+        return as_draws(self.store, *summaries, self._hides_parameters, self.runner.mesh)
 
-    def _part(self, draws: slice) -> PyTree:
-        return jax.tree.map(lambda x: x[..., draws, :], self._store)
+    @property
+    def _hides_parameters(self) -> bool:
+        return isinstance(self.kernel, Tracked) and self.kernel.keep is not None
 
-    def _growth(self, shortfall: float) -> float:
-        """By how much to lengthen the run before the next check."""
-        # A projection from few draws is pessimistic, so a long way is covered in two goes.
-        projected = 1.05 * shortfall if shortfall < 2.5 else shortfall / 1.5
-        # Slow chains' ESS moves in jumps, and beside their steps a check costs little.
-        return min(projected, _MOST_GROWTH if self.report.thin == 1 else _MOST_GROWTH_IF_SLOW)
+    def _summarize(self) -> tuple[ChainReport, Overall | None]:
+        self.share()
+        if not isinstance(self.kernel, Tracked):
+            return self.report, None
+        if self._summaries is None or self._summaries[0] != self.steps:
+            account = tracking.account_of(self.kernel, self.chains.states)
+            self._summaries = self.steps, *tracking.summarize(account, self.steps, self.report)
+        return replace(self._summaries[1], **vars(self.report)), self._summaries[2]
 
-    def _extend(self, ess: float, growth: float) -> int:
-        """Thin the draws if they are far more than their ESS; return the length to go on to."""
-        spare = self.length * self.runner.num_chains / ess / _DRAWS_PER_EFFECTIVE_DRAW
-        by = min(int(spare), self.length // _FIRST_DRAWS)
-        if by > 1:
-            self._store = self._part(slice(self.length % by + by - 1, self.length, by))
-            self.length = self.length // by
-            self.report = replace(self.report, thin=self.report.thin * by)
-        return math.ceil(self.length * growth)
+    def _draw(self, steps: int) -> int:
+        """At most so many; returns how many."""
+        if isinstance(self.kernel, Tracked):
+            self.kernel, self.blocks, room = tracking.with_room(
+                self.kernel, self.blocks, self.steps
+            )
+            steps = min(steps, room)
+        length = (self.steps + steps) // self.stride
+        out, phase = self.store.rows(self.store.length, length), self.steps % self.stride
+        self.blocks, divergences = self.runner.fill(
+            self.kernel, self.blocks, out, steps, self.stride, phase
+        )
+        self._divergences += divergences
+        self.steps, self.store.length = self.steps + steps, length
+        return steps
+
+
+def _no_rows(x: jax.Array) -> np.ndarray:
+    return np.empty((*x.shape[:-1], 0, x.shape[-1]), x.dtype)
+
+
+def as_draws(
+    store: Store, report: ChainReport, overall: Any, hides_parameters: bool, mesh: Mesh | None
+) -> Draws:
+    values, stats = _on_devices(draws_first(store.finished()), mesh)
+    origin: PyTree = {} if hides_parameters else None
+    return Draws(values, stats, report, origin, overall=overall and jax.device_put(overall))
+
+
+def _on_devices(draws: PyTree, mesh: Mesh | None) -> PyTree:
+    """Where their chains ran, if every host can read them there and they leave room to work."""
+    chains = next((len(x) for x in jax.tree.leaves(draws)), 1)
+    if mesh is not None and (spans_hosts(mesh) or chains % mesh.size):
+        mesh = None
+    devices = jax.local_devices()[:1] if mesh is None else mesh.local_devices
+    limit = (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    if 2 * byte_count(draws) > limit * len(devices):
+        return jax.device_put(draws, jax.local_devices(backend="cpu")[0])
+    return jax.device_put(draws) if mesh is None else place(draws, mesh, 0)

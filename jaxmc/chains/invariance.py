@@ -54,12 +54,13 @@ def check_kernel(
     kernel, chains = enter(as_key(key), kernel, states)
     before = jax.tree.map(np.asarray, visible(chains.states)[0])
     runner, tests = Runner(kernel, chains, 1), []
+    blocks = runner.split(chains)
     # A fault that a second step undoes shows only after the first.
     for steps in filter(None, (1, num_steps - 1)):
         out = jax.tree.map(
             lambda x: np.empty((*x.shape[:-1], 1, x.shape[-1]), x.dtype), visible(chains.states)
         )
-        chains, _ = runner.fill(kernel, chains, out, steps)
+        blocks, _ = runner.fill(kernel, blocks, out, steps, steps, 0)
         after = jax.tree.map(lambda x: x[..., 0, :], out[0])
         tests += _compare(before, after)
 

@@ -10,8 +10,8 @@ DELAY_SECONDS = 2.0
 class Progress:
     """Counts the steps of one phase. `show` is True, False, or None to decide by the output."""
 
-    def __init__(self, label: str, total: int | None, show: bool | None) -> None:
-        self.label, self.total, self.steps = label, total, 0
+    def __init__(self, label: str, total: int | None, show: bool | None, steps: int = 0) -> None:
+        self.label, self.total, self.steps = label, total, steps
         if show is None:
             show = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
             self._due = time.monotonic() + DELAY_SECONDS if show else float("inf")

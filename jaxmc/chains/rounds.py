@@ -1,19 +1,22 @@
 """Warm-up in rounds: all chains take a few steps, then everything is learned from them at once."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxmc.chains import burn_in, survey
 from jaxmc.chains.burn_in import Climb, Drift
 from jaxmc.chains.progress import Progress
-from jaxmc.chains.runner import Runner
-from jaxmc.chains.stepping import Chains, Record, advance
+from jaxmc.chains.runner import Runner, advance_on
+from jaxmc.chains.stepping import Chains, Record
 from jaxmc.chains.survey import Survey
 from jaxmc.compilation import light_jit
+from jaxmc.devices import place
 from jaxmc.failure import whole_number
 from jaxmc.kernels.base import Kernel, visible
 from jaxmc.trees import PyTree, select
@@ -30,6 +33,7 @@ class Plan(NamedTuple):
     rounds: int
     extra_steps: int  # Taken first, to make up a given total.
     stops_early: bool
+    mesh: Mesh | None
 
 
 class Warmup(NamedTuple):
@@ -43,14 +47,14 @@ class Warmup(NamedTuple):
     done: jax.Array
 
 
-def make_plan(kernel: Kernel, num_chains: int, num_warmup: int | None) -> Plan:
+def make_plan(kernel: Kernel, num_chains: int, num_warmup: int | None, mesh: Mesh | None) -> Plan:
     length = int(np.clip(_MOVES_PER_ROUND // num_chains, *_ROUND_LENGTHS))
     length = max(length, kernel.shortest_round)
     if num_warmup is None:
-        return Plan(length, max(_ROUND_BUDGET, _STEP_BUDGET // length), 0, True)
+        return Plan(length, max(_ROUND_BUDGET, _STEP_BUDGET // length), 0, True, mesh)
     num_warmup = whole_number("num_warmup", num_warmup, minimum=0)
     length = min(length, max(2, num_warmup // _ROUNDS_IN_FIXED_WARMUP))
-    return Plan(length, *divmod(num_warmup, length), False)
+    return Plan(length, *divmod(num_warmup, length), False, mesh)
 
 
 def begin(kernel: Kernel, chains: Chains, plan: Plan) -> Warmup:
@@ -62,20 +66,41 @@ def begin(kernel: Kernel, chains: Chains, plan: Plan) -> Warmup:
     free = jax.vmap(partial(_coordinates, kernel), -1, -1)(position)
     climb, drift = burn_in.start(free, plan.round_length, surveyed)
     seen = survey.first_survey(free) if surveyed else None
-    return Warmup(
-        kernel, chains, memory, climb, drift, seen, jnp.int32(0), jnp.array(not plan.rounds)
-    )
+    done = jnp.array(not plan.rounds)
+    return placed(Warmup(kernel, chains, memory, climb, drift, seen, jnp.int32(0), done), plan.mesh)
 
 
-def finish_on_host(state: Warmup, plan: Plan, runner: Runner, show: bool | None) -> Warmup:
+def placed(state: Warmup, mesh: Mesh | None) -> Warmup:
+    """What belongs to chains is divided among the devices, and what is learned is on all."""
+
+    def by_chain(tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: place(x, mesh, -1 if np.ndim(x) else None), tree)
+
+    if mesh is None:
+        return state
+    own: dict[str, Any] = {
+        name: by_chain(getattr(state, name)) for name in ("chains", "climb", "drift", "survey")
+    }
+    shared = {name: x for name, x in state._asdict().items() if name not in own}
+    return Warmup(**own, **place(shared, mesh))
+
+
+def finish_on_host(
+    state: Warmup,
+    plan: Plan,
+    runner: Runner,
+    show: bool | None,
+    after_round: Callable[[Warmup], None] = lambda _: None,
+) -> Warmup:
     total = None if plan.stops_early else plan.rounds * plan.round_length
-    if plan.extra_steps:
+    if plan.extra_steps and not state.rounds:
         state = state._replace(chains=runner.round(state.kernel, state.chains, plan.extra_steps)[0])
-    with Progress("Warm-up", total, show) as progress:
+    with Progress("Warm-up", total, show, int(state.rounds) * plan.round_length) as progress:
         while not state.done:
             chains, record = runner.round(state.kernel, state.chains, plan.round_length)
-            state = close_round(_surveyed(state, chains), record, plan=plan)
+            state = close_round(_surveyed(state, chains, plan.mesh), record, plan=plan)
             progress.update(plan.round_length)
+            after_round(state)
     return state
 
 
@@ -83,15 +108,15 @@ def finish_on_host(state: Warmup, plan: Plan, runner: Runner, show: bool | None)
 def finish_staged(state: Warmup, plan: Plan) -> Warmup:
     """The same rounds, as one loop inside the caller's program."""
     length = plan.round_length
+    advance = partial(advance_on, capacity=length, round_length=length, mesh=plan.mesh)
 
     def one_round(state: Warmup) -> Warmup:
         count = length + jnp.where(state.rounds == 0, plan.extra_steps, 0)
-        chains, record = advance(state.kernel, state.chains, count, 1, length, length)
-        return close_round(_surveyed(state, chains), record, plan=plan)
+        chains, record = advance(state.kernel, state.chains, count)
+        return close_round(_surveyed(state, chains, plan.mesh), record, plan=plan)
 
     if not plan.rounds:
-        chains, _ = advance(state.kernel, state.chains, plan.extra_steps, 1, length, length)
-        return state._replace(chains=chains)
+        return state._replace(chains=advance(state.kernel, state.chains, plan.extra_steps)[0])
     return jax.lax.while_loop(lambda state: ~state.done, one_round, state)
 
 
@@ -130,13 +155,13 @@ def close_round(state: Warmup, record: Record, *, plan: Plan) -> Warmup:
     drift = burn_in.watch_drift(state.drift, 0 * free if holds_some else free, arrived)
     done = give_up | (drift.stationary & settled & plan.stops_early)
     chains = state.chains._replace(states=select(done, kernel.stop_tuning(states), states))
-    return Warmup(kernel, chains, memory, climb, drift, seen, rounds, done)
+    return placed(Warmup(kernel, chains, memory, climb, drift, seen, rounds, done), plan.mesh)
 
 
-def _surveyed(state: Warmup, chains: Chains) -> Warmup:
+def _surveyed(state: Warmup, chains: Chains, mesh: Mesh | None) -> Warmup:
     seen = state.survey
     if seen is not None:
-        seen = survey.survey(state.kernel, visible(chains.states)[0], chains.keys, seen)
+        seen = survey.survey(state.kernel, visible(chains.states)[0], chains.keys, seen, mesh)
     return state._replace(chains=chains, survey=seen)
 
 

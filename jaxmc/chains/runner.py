@@ -1,13 +1,17 @@
-"""Run chains from the host, in chunks; on a CPU, in cache-sized blocks on every core."""
+"""Run chains from the host, in chunks: on all devices of a mesh, or on every core of a CPU."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxmc.chains.stepping import Chains, Record, advance
 from jaxmc.compilation import on_cpu
+from jaxmc.devices import device_count, local_parts, padded, place, spread
 from jaxmc.kernels.base import Kernel, visible
+from jaxmc.model.batch import in_blocks
 from jaxmc.parallel import core_count, thread_map
 from jaxmc.trees import PyTree, is_typed_key
 
@@ -21,88 +25,124 @@ _CPU_CHUNK_NUMBERS = 2**18
 _ACCELERATOR_CHUNK_NUMBERS = 2**24
 _LONGEST_CHUNK = 65  # Rows a power of two apart would evict each other from the cache.
 
-_advance = jax.jit(advance, static_argnames=("capacity", "round_length"))
 
-
-def default_num_chains(largest: int) -> int:
-    """Warm-up costs every chain the same, so: just enough to fill the device.
+def default_num_chains(largest: int, mesh: Mesh | None = None) -> int:
+    """Warm-up costs every chain the same, so: just enough to fill a device.
 
     `largest` is the size of the largest array that one chain needs.
     """
     if on_cpu():
-        return int(np.clip(2 * block_size(largest), *_CPU_CHAINS))
-    return _power_of_two(np.clip(_ACCELERATOR_NUMBERS / largest, *_ACCELERATOR_CHAINS))
+        count = int(np.clip(2 * block_size(largest), *_CPU_CHAINS))
+    else:
+        count = _power_of_two(np.clip(_ACCELERATOR_NUMBERS / largest, *_ACCELERATOR_CHAINS))
+    return count + -count % device_count(mesh)
+
+
+@partial(jax.jit, static_argnames=("capacity", "round_length", "mesh"))
+def advance_on(
+    kernel: Kernel,
+    chains: Chains,
+    steps: Any,
+    thin: Any = 1,
+    phase: Any = 0,
+    *,
+    capacity: int,
+    round_length: int,
+    mesh: Mesh | None,
+) -> tuple[Chains, Record]:
+    """`advance`, where each device steps its own chains, in a loop of its own."""
+
+    def on_device(shared: Any, chains: Chains) -> tuple[Chains, Record]:
+        def of_block(block: Chains) -> tuple[Chains, Record]:
+            return advance(shared[0], block, shared[1], capacity, round_length, *shared[2:])
+
+        if mesh is not None and on_cpu():
+            return in_blocks(of_block, chains, block_size(kernel.footprint))
+        return of_block(chains)
+
+    return place(spread(on_device, mesh)((kernel, steps, thin, phase), chains), mesh, -1)
 
 
 class Runner:
-    """Advances one batch of chains by any number of steps, with one compiled program."""
+    """Advances chains by any number of steps, with one compiled program.
 
-    def __init__(self, kernel: Kernel, chains: Chains, round_length: int) -> None:
+    Between `split` and `join` they are in blocks: one for a mesh, and several for a CPU's threads.
+    """
+
+    def __init__(
+        self, kernel: Kernel, chains: Chains, round_length: int, mesh: Mesh | None = None
+    ) -> None:
         self.num_chains = count = chains.keys.shape[-1]
         # Blocks are cut in NumPy, which cannot hold the keys that a user's state may.
         has_keys = any(map(is_typed_key, jax.tree.leaves(chains)))
-        blocked = on_cpu() and kernel.target is not None and not has_keys
+        blocked = mesh is None and on_cpu() and kernel.target is not None and not has_keys
         size = min(block_size(kernel.footprint), max(16, -(-count // core_count())))
         size = -(-count // -(-count // size)) if blocked else count
         # All blocks have one size; the last overlaps its neighbour, with identical results.
         self.blocks = [slice(min(i, count - size), i + size) for i in range(0, count, size)]
         numbers = size * sum(x.size for x in jax.tree.leaves(visible(chains.states))) // count
-        room = (_CPU_CHUNK_NUMBERS if on_cpu() else _ACCELERATOR_CHUNK_NUMBERS) // numbers
+        room = _CPU_CHUNK_NUMBERS if on_cpu() and mesh is None else _ACCELERATOR_CHUNK_NUMBERS
+        room = room * device_count(mesh) // max(numbers, 1)
         self.capacity = max(round_length, min(room, _LONGEST_CHUNK))
-        self.round_length = round_length
+        self.round_length, self.mesh = round_length, mesh
         # JAX's settings are per thread, so the workers cannot compile, and need this one passed on.
         self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
         self._compiled: Any = None
 
-    def round(self, kernel: Kernel, chains: Chains, count: int) -> tuple[Chains, Record]:
+    def round(self, kernel: Kernel, chains: Chains, steps: int) -> tuple[Chains, Record]:
         """Up to `round_length` steps, with their signals."""
 
         def of_block(block: Chains) -> tuple[Chains, Record]:
-            block, record = self._advance(kernel, block, count, 1)
+            block, record = self._advance(kernel, block, steps, 1, 0)
             if len(self.blocks) > 1:
                 record = jax.tree.map(np.asarray, record)
             position, stats = jax.tree.map(lambda x: x[..., : self.round_length, :], record[:2])
             return block, record._replace(position=position, stats=stats)
 
-        blocks, records = zip(*thread_map(of_block, self._split(kernel, chains)), strict=True)
-        return self._join(blocks), self._join(records)
+        blocks = self.split(chains)
+        kernel = self._ready(kernel, blocks)
+        return self.join(thread_map(of_block, blocks))
 
-    def fill(self, kernel: Kernel, chains: Chains, out: PyTree, thin: int) -> tuple[Chains, int]:
-        """Write positions and statistics into the NumPy arrays `out`; count the divergences."""
-        outputs = jax.tree.leaves(out)
-        length = outputs[0].shape[-2]
+    def fill(
+        self, kernel: Kernel, blocks: list[Chains], out: PyTree, steps: int, thin: int, phase: int
+    ) -> tuple[list[Chains], np.ndarray]:
+        """Take `steps` steps, and write the draws that they complete into the NumPy arrays `out`.
 
-        def of_block(job: tuple[slice, Chains]) -> tuple[Chains, np.ndarray]:
-            where, block = job
-            divergences = np.zeros(block.keys.shape[-1], int)
-            for start in range(0, length, self.capacity):
-                count = min(self.capacity, length - start)
-                block, record = self._advance(kernel, block, count, thin)
+        Also counts each chain's divergences. Both cover only this host's chains.
+        """
+        outputs, kernel = jax.tree.leaves(out), self._ready(kernel, blocks)
+        divergences = np.zeros(self.num_chains, int)
+
+        def of_block(job: tuple[slice, Chains]) -> Chains:
+            (where, block), done = job, phase
+            total = np.zeros_like(divergences)
+            while done < phase + steps:
+                first, end = done // thin, min((done // thin + self.capacity) * thin, phase + steps)
+                block, record = self._advance(kernel, block, end - done, thin, done % thin)
+                done, count = end, end // thin - first
                 for output, x in zip(outputs, jax.tree.leaves(record[:2]), strict=True):
-                    output[..., start : start + count, where] = np.asarray(x)[..., :count, :]
-                divergences += np.asarray(record.divergences)
-            return block, divergences
+                    for own, part in self._parts(x, where) if count else ():
+                        output[..., first : first + count, own] = part[..., :count, :]
+                for own, part in self._parts(record.divergences, where):
+                    total[own] += part
+            divergences[where] = total[where]
+            return block
 
-        jobs = list(zip(self.blocks, self._split(kernel, chains), strict=True))
-        chains, divergences = self._join(thread_map(of_block, jobs))
-        return chains, int(divergences.sum())
+        return thread_map(of_block, list(zip(self.blocks, blocks, strict=True))), divergences
 
-    def _advance(self, kernel: Kernel, block: Chains, count: int, thin: int) -> Any:
-        with jax.enable_x64(self._x64):
-            return self._compiled(kernel, block, np.int32(count), np.int32(thin))
+    def split(self, chains: Chains) -> list[Chains]:
+        if self.mesh is not None:
+            even = self.num_chains % self.mesh.size == 0
+            chains = place(chains, self.mesh, -1)
+            return [chains if even else _padded(chains, self.mesh)]
+        if len(self.blocks) == 1:
+            return [chains]
+        chains = jax.tree.map(np.asarray, chains)
+        return [jax.tree.map(lambda x, at=at: x[..., at], chains) for at in self.blocks]
 
-    def _split(self, kernel: Kernel, chains: Chains) -> list[Chains]:
-        blocks = [chains]
-        if len(self.blocks) > 1:
-            chains = jax.tree.map(np.asarray, chains)
-            blocks = [jax.tree.map(lambda x, at=at: x[..., at], chains) for at in self.blocks]
-        if self._compiled is None:
-            sizes = {"capacity": self.capacity, "round_length": self.round_length}
-            one = np.int32(1)
-            self._compiled = _advance.lower(kernel, blocks[0], one, one, **sizes).compile()
-        return blocks
-
-    def _join(self, parts: Any) -> Any:
+    def join(self, parts: list[PyTree]) -> PyTree:
+        if self.num_chains % device_count(self.mesh):
+            return _trimmed(parts[0], self.num_chains, self.mesh)
         if len(parts) == 1:
             return parts[0]
         overlap = self.blocks[-2].stop - self.blocks[-1].start
@@ -112,6 +152,32 @@ class Runner:
             return np.concatenate([*others, last[..., overlap:]], axis=-1)
 
         return jax.tree.map(join, *parts)
+
+    def _parts(self, x: jax.Array, where: slice) -> Any:
+        return [(where, np.asarray(x))] if self.mesh is None else local_parts(x, self.num_chains)
+
+    def _advance(self, kernel: Kernel, block: Chains, *counts: int) -> Any:
+        with jax.enable_x64(self._x64):
+            return self._compiled(kernel, place(block, self.mesh, -1), *map(np.int32, counts))
+
+    def _ready(self, kernel: Kernel, blocks: list[Chains]) -> Kernel:
+        kernel = place(kernel, self.mesh)
+        if self._compiled is None:
+            sizes = {"capacity": self.capacity, "round_length": self.round_length}
+            counts = [np.int32(1)] * 3
+            lowered = advance_on.lower(kernel, blocks[0], *counts, **sizes, mesh=self.mesh)
+            self._compiled = lowered.compile()
+        return kernel
+
+
+@partial(jax.jit, static_argnums=1)
+def _padded(chains: Chains, mesh: Mesh) -> Chains:
+    return place(padded(chains, mesh.size), mesh, -1)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _trimmed(tree: PyTree, count: int, mesh: Mesh) -> PyTree:
+    return place(jax.tree.map(lambda x: x[..., :count], tree), mesh)
 
 
 def block_size(largest: int) -> int:

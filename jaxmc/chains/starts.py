@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxmc.chains.runner import default_num_chains
+from jaxmc.devices import to_host, vmap_on
 from jaxmc.dist.proposal import can_sample
 from jaxmc.failure import InferenceError
 from jaxmc.kernels.base import Kernel
@@ -25,7 +27,8 @@ def evaluate_start(kernel: Kernel, free: jax.Array) -> Point:
     assert kernel.target is not None
     if kernel.differentiates:
         return kernel.target.evaluate(free)
-    return Point(free, kernel.target.unconstrained_log_density(free), jnp.zeros_like(free))
+    height = kernel.target.sparingly(Target.unconstrained_log_density, free)
+    return Point(free, height, jnp.zeros_like(free))
 
 
 def point_of(kernel: Kernel, state: Any) -> Point:
@@ -46,6 +49,7 @@ def find_starts(
     evaluate: Callable[[jax.Array], Point],
     num_chains: int,
     stretch: Any = 1,
+    mesh: Mesh | None = None,
 ) -> Point:
     """Points with a finite density, from `stretch` times uniform(-2, 2) in unconstrained space.
 
@@ -60,7 +64,7 @@ def find_starts(
         uniform = jax.random.uniform(jax.random.fold_in(fast_key(key), attempt), shape, dtype, -1)
         width = jnp.where(attempt < TRIES // 5, 2, 20 * 1000 ** uniform[:, :1])
         width *= jnp.where(attempt == 0, stretch, 1)
-        fresh = jax.vmap(evaluate)(width * uniform[:, 1:])
+        fresh = vmap_on(evaluate, width * uniform[:, 1:], mesh)
         return attempt + 1, jax.vmap(select)(jnp.isfinite(points.log_density), points, fresh)
 
     def unfinished(carry: tuple[jax.Array, Point]) -> jax.Array:
@@ -74,22 +78,20 @@ def find_starts(
     return jax.tree.map(lambda x: x.at[source].get(mode="promise_in_bounds"), points)
 
 
-def given_starts(
-    key: Key, target: Target, init: PyTree, num_chains: int | None
-) -> tuple[PyTree, int]:
-    """The checked positions of `init`, if any, with a leading chain axis; and the chain count."""
-    if init is None:
-        return None, num_chains or default_num_chains(target.largest_array)
+def chain_count(target: Target, init: PyTree, num_chains: int | None, mesh: Mesh | None) -> int:
+    if num_chains is None and init is not None and not can_sample(init):
+        num_chains = target.space.count_chains(init)
+    return num_chains or default_num_chains(target.largest_array, mesh)
+
+
+def given_starts(key: Key, target: Target, init: PyTree, num_chains: int) -> PyTree:
+    """The checked positions of `init`, if any, with a leading chain axis."""
     if can_sample(init):
-        num_chains = num_chains or default_num_chains(target.largest_array)
         init = init.sample(split_keys(key, 3)[2], (num_chains,))
-    num_chains = (
-        num_chains or target.space.count_chains(init) or default_num_chains(target.largest_array)
-    )
-    return target.space.as_start(init, num_chains), num_chains
+    return None if init is None else target.space.as_start(init, num_chains)
 
 
-def user_states(kernel: Any, init: PyTree, num_chains: int | None) -> Any:
+def user_states(kernel: Any, init: PyTree, num_chains: int | None, mesh: Mesh | None) -> Any:
     """States, chains first, for a kernel whose supports are unknown."""
     if not callable(kernel):
         raise TypeError(f"Expected an mc.Target or a kernel (key, state) -> state, got {kernel!r}.")
@@ -105,7 +107,7 @@ def user_states(kernel: Any, init: PyTree, num_chains: int | None) -> Any:
             f"init may be one position or {leading.pop()[0]}: pass num_chains=. "
             "If that equals the leading axis, init holds one start per chain."
         )
-    count = num_chains or default_num_chains(1)
+    count = num_chains or default_num_chains(1, mesh)
     if leading != {(count,)}:
         init = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), init)
     return jax.vmap(adopt(kernel).init)(init)
@@ -114,7 +116,7 @@ def user_states(kernel: Any, init: PyTree, num_chains: int | None) -> Any:
 def check_starts(kernel: Kernel, points: Point, given: bool) -> None:
     target = kernel.target
     assert target is not None
-    free, log_density, gradient = jax.tree.map(np.asarray, points)
+    free, log_density, gradient = to_host(points)
     listed = target.space.named
     failed = np.flatnonzero(~np.isfinite(log_density))
     if len(failed):

@@ -52,11 +52,17 @@ def step_all(kernel: Kernel, chains: Chains) -> Chains:
 
 
 def advance(
-    kernel: Kernel, chains: Chains, count: Any, thin: Any, capacity: int, round_length: int
+    kernel: Kernel,
+    chains: Chains,
+    steps: Any,
+    capacity: int,
+    round_length: int,
+    thin: Any = 1,
+    phase: Any = 0,
 ) -> tuple[Chains, Record]:
-    """Take `count * thin` steps, and fill the first `count` of `capacity` places for draws.
+    """Take `steps` steps, and put every `thin`-th into the first of `capacity` places for draws.
 
-    The signals of the first `round_length` draws come too.
+    The first draw is `phase` steps under way. The signals of the first `round_length` come too.
     """
 
     def buffers(tree: PyTree, length: int) -> PyTree:
@@ -72,7 +78,7 @@ def advance(
             lambda buffer, x: jax.lax.dynamic_update_index_in_dim(
                 buffer,
                 x,
-                jax.lax.div(i, jnp.asarray(thin, i.dtype)),
+                jax.lax.div(i + phase, jnp.asarray(thin, i.dtype)),
                 -2,
                 allow_negative_indices=False,
             ),
@@ -85,5 +91,5 @@ def advance(
     position, stats = buffers(visible(chains.states), capacity)
     signals = buffers(kernel.signals(chains.states), round_length)
     record = Record(position, stats, signals, jnp.zeros(chains.keys.shape[-1], jnp.int32))
-    chains, record = jax.lax.fori_loop(0, count * thin, step, (chains, record))
+    chains, record = jax.lax.fori_loop(0, steps, step, (chains, record))
     return chains, record

@@ -1,15 +1,20 @@
 """The height and width of the target around each chain, for kernels that do not measure them."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxmc.chains.runner import block_size
+from jaxmc.chains.stepping import chains_first
 from jaxmc.compilation import on_cpu
+from jaxmc.devices import spread
 from jaxmc.kernels.base import Kernel
 from jaxmc.model.discrete import Discrete
+from jaxmc.model.target import Target
 from jaxmc.randomness import fast_key
 from jaxmc.trees import PyTree
 
@@ -30,11 +35,15 @@ def first_survey(free: jax.Array) -> Survey:
     return Survey(jnp.zeros_like(free[0]), jnp.full_like(free, _FIRST_LOG_WIDTH))
 
 
-@jax.jit
-def survey(kernel: Kernel, position: PyTree, keys: jax.Array, last: Survey) -> Survey:
+@partial(jax.jit, static_argnames="mesh")
+def survey(
+    kernel: Kernel, position: PyTree, keys: jax.Array, last: Survey, mesh: Mesh | None
+) -> Survey:
+    return spread(_survey, mesh)(kernel.target, (position, keys, last.log_widths))
+
+
+def _survey(target: Target, chains: tuple[PyTree, jax.Array, jax.Array]) -> Survey:
     """Step one width either way in every coordinate, and correct it by the change in gradient."""
-    target = kernel.target
-    assert target is not None
     continuous = target.space.coordinates(lambda _, support: not isinstance(support, Discrete))
     has_gradient = target.has_gradient()
 
@@ -42,7 +51,8 @@ def survey(kernel: Kernel, position: PyTree, keys: jax.Array, last: Survey) -> S
         position, key, log_widths = chain
         free = target.space.unconstrain(position)
         if not has_gradient:
-            return Survey(target.unconstrained_log_density(free), jnp.full_like(free, jnp.nan))
+            height = target.sparingly(Target.unconstrained_log_density, free)
+            return Survey(height, jnp.full_like(free, jnp.nan))
         signs = jax.random.rademacher(
             jax.random.fold_in(fast_key(key), 0x5EED), free.shape, free.dtype
         )
@@ -54,9 +64,8 @@ def survey(kernel: Kernel, position: PyTree, keys: jax.Array, last: Survey) -> S
         log_widths = jnp.clip(log_widths + change, -_WIDEST_LOG_WIDTH, _WIDEST_LOG_WIDTH)
         return Survey(points.log_density[0], jnp.where(continuous, log_widths, 0))
 
-    chains = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), (position, keys, last.log_widths))
-    count, size = len(last.log_density), block_size(target.largest_array)
+    count, size = chains[1].shape[-1], block_size(target.largest_array)
     # One size of block, so that the target is compiled once.
     size = size if on_cpu() and count % size == 0 else count
-    found = jax.lax.map(around, chains, batch_size=size)
+    found = jax.lax.map(around, chains_first(chains), batch_size=size)
     return Survey(found.log_density, found.log_widths.T)

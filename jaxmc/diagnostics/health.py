@@ -1,11 +1,12 @@
 """Everything that the stopping rule and `Draws.problems` ask of each column, in one pass."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import fdtri
 
-from jaxmc.diagnostics.columns import map_columns, resolution, standardize
+from jaxmc.diagnostics.columns import Array, map_columns, resolution, standardize
 from jaxmc.diagnostics.mixing import SplitChains
 
 GOOD_RHAT = 1.01
@@ -30,14 +31,30 @@ class Health(NamedTuple):
 
 def examine(leaves: list[np.ndarray]) -> Health:
     """Examine arrays of `(column, draw, chain)`, each with at least four draws."""
-    ess, rhat, disagreement, drift, drift_ratio, gap = map_columns(_statistics, *leaves)
-    _, draws, chains = leaves[0].shape
+    return judge(map_columns(_statistics, *leaves), *leaves[0].shape[1:])
+
+
+def judge(statistics: Sequence[np.ndarray], draws: int, chains: int) -> Health:
+    """From the ESS, R-hat, the `differences` among so many draws, and the resolution."""
+    ess, rhat, disagreement, drift, drift_ratio, gap = statistics
     confidence = 1 - _FALSE_ALARM / len(ess)
     within_degrees = 2 * chains * (min(_BATCHES, draws // 2) - 1)
     limit = _CORRELATION_ALLOWANCE * fdtri(2 * chains - 1, within_degrees, confidence)
     disagrees = (rhat > GOOD_RHAT) & (disagreement > limit)
     drifts = (drift > _NEGLIGIBLE_DRIFT) & (drift_ratio > fdtri(1, chains - 1, confidence))
     return Health(ess, rhat, disagrees, drifts, gap)
+
+
+def differences(split: SplitChains, spread: Array) -> tuple[Array, Array, Array]:
+    """How far the chains disagree; and their common drift, over `spread` and over its noise."""
+    width, _, n, chains = split.centred.shape
+    batches = min(_BATCHES, n)
+    kept = split.centred[:, :, : n - n % batches]
+    batch_means = kept.reshape(width, 2, batches, n // batches, chains).mean(3)
+    disagreement = batches * split.between / batch_means.var(2, ddof=1).mean((1, 2))
+    change = split.means[:, 1] - split.means[:, 0]
+    drift_ratio = (chains - 1) * change.mean(1) ** 2 / change.var(1)
+    return disagreement, abs(change.mean(1)) / spread, drift_ratio
 
 
 def frozen_chains(leaves: list[np.ndarray]) -> np.ndarray:
@@ -53,16 +70,6 @@ def _statistics(columns: np.ndarray) -> np.ndarray:
     split = SplitChains(deviation)
     # The squares of a two-valued column can be constant, which is no fault.
     ess = np.fmin(split.ess(), squares_ess)
-
-    width, _, n, chains = split.centred.shape
-    batches = min(_BATCHES, n)
-    kept = split.centred[:, :, : n - n % batches]
-    batch_means = kept.reshape(width, 2, batches, n // batches, chains).mean(3)
-    disagreement = batches * split.between / batch_means.var(2, ddof=1).mean((1, 2))
-
-    change = split.means[:, 1] - split.means[:, 0]
-    drift_ratio = (chains - 1) * change.mean(1) ** 2 / change.var(1)
     spread = np.sqrt(split.total)
     gap = resolution(columns, spread * scale)
-    drift = abs(change.mean(1)) / spread
-    return np.stack([ess, split.rhat(), disagreement, drift, drift_ratio, gap])
+    return np.stack([ess, split.rhat(), *differences(split, spread), gap])

@@ -100,7 +100,7 @@ class SplitChains:
         return xp.where(xp.isnan(pairs[:, 0]), xp.nan, time), ~(monotone[:, -1] > 0)
 
 
-def scale_reduction(within: Array, between: Array, length: int) -> Array:
+def scale_reduction(within: Array, between: Array, length: float) -> Array:
     """R-hat, from the mean variance of chains and the variance of their means."""
     return ((length - 1) / length + between / within) ** 0.5
 

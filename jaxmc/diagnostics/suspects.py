@@ -14,10 +14,15 @@ _FAR_AMONG_MEANS = 18  # Median absolute deviations.
 _DISTINCT_VALUES = 10  # With fewer, discrete chains can coincide by chance.
 
 
+def some_draws(columns: Array) -> Array:
+    """All that `suspect` looks at."""
+    draws = columns.shape[1]
+    return columns[:, np.linspace(0, draws - 1, min(draws, _DRAWS_SEEN)).astype(int)]
+
+
 def suspect(columns: Array) -> Array:
     """Masks `(3, chain, column)` of chains that are stuck far off, frozen, and duplicated."""
-    xp, draws = columns.__array_namespace__(), columns.shape[1]
-    x = columns[:, np.linspace(0, draws - 1, min(draws, _DRAWS_SEEN)).astype(int)]
+    xp, draws, x = columns.__array_namespace__(), columns.shape[1], some_draws(columns)
 
     def usual(of_chains: Array) -> Array:
         return xp.sort(of_chains, axis=1)[:, of_chains.shape[1] // 2, None]

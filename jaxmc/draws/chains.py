@@ -6,12 +6,12 @@ from functools import cached_property
 import jax
 import numpy as np
 
-from jaxmc.diagnostics import estimators
+from jaxmc.diagnostics import batches, estimators
 from jaxmc.diagnostics.apply import Statistic
 from jaxmc.diagnostics.columns import Array, map_columns
 from jaxmc.diagnostics.health import Health, examine, frozen_chains
 from jaxmc.diagnostics.mixing import FEWEST_DRAWS
-from jaxmc.diagnostics.suspects import suspect
+from jaxmc.diagnostics.suspects import some_draws, suspect
 from jaxmc.draws.cloud import Cloud
 from jaxmc.draws.entries import Entries, rounded_density
 from jaxmc.draws.report import Report
@@ -35,6 +35,8 @@ class ChainReport(Report):
     divergences: Array = 0  # In every step after warm-up, thinned away or not.
     wanted_ess: Array = 0
     max_steps: Array = 0
+    interrupted: Array = False
+    out_of_memory: Array = False
     fixed: tuple[int, ...] = static(default=())  # Entries constant by their support.
     discrete: tuple[int, ...] = static(default=())
 
@@ -43,7 +45,10 @@ class ChainReport(Report):
         return np.shape(self.thin)
 
     def problems(self, values: PyTree, stats: PyTree) -> list[str]:
-        return Checkup(values, stats, self).problems()
+        return self.checkup(values, stats).problems()
+
+    def checkup(self, values: PyTree, stats: PyTree) -> "Checkup":
+        return Checkup(values, stats, self)
 
     def caption(self, num_chains: int, num_draws: int, stats: PyTree) -> str:
         parts = [self.count(num_chains, num_draws)]
@@ -85,10 +90,11 @@ class Checkup(Entries):
             self.varies[which] = [rows[i].min() < rows[i].max() for i in which]
         _, self.draws, self.chains = self.columns[0].shape
         self.steps = self.draws * int(report.thin)
+        self._log_densities = log_densities(stats)
 
     @cached_property
     def health(self) -> Health:
-        return examine(self.columns)
+        return self._examine(self.columns)
 
     @property
     def is_measurable(self) -> bool:
@@ -102,14 +108,18 @@ class Checkup(Entries):
     def largest_rhat(self) -> float:
         return float(self.health.rhat[self.varies].max(initial=1))
 
-    def slowest(self, count: int) -> np.ndarray:
+    def slowest(self, count: int) -> tuple[int, ...]:
         """The indices of the entries with the smallest ESS."""
-        return np.argsort(np.where(self.varies, self.health.ess, np.inf))[:count]
+        return tuple(np.argsort(np.where(self.varies, self.health.ess, np.inf))[:count].tolist())
 
-    def ess_among(self, indices: np.ndarray) -> float:
+    def ess_among(self, indices: list[int]) -> float:
         """The smallest ESS of a few entries, without examining the others."""
         columns = [column[None] for leaf in self.columns for column in leaf]
-        return float(examine([columns[i] for i in indices]).ess.min())
+        return float(self._examine([columns[i] for i in indices]).ess.min())
+
+    def _examine(self, columns: list[np.ndarray]) -> Health:
+        many = batches.are_many(len(self.varies), self.draws * self.chains)
+        return batches.examine_batches(columns) if many else examine(columns)
 
     def problems(self) -> list[str]:
         if not all(np.isfinite(x).all() for x in self._log_densities):
@@ -117,7 +127,12 @@ class Checkup(Entries):
                 "Some chains have no finite log-density, so they could not start. Look for NaN "
                 "in the data, a start outside the support, or a support that does not match."
             ]
-        found = [*self._divergences(), *self._rounded_density(), *self._suspects()]
+        found = [
+            *self._interruption(),
+            *self._divergences(),
+            *self._rounded_density(),
+            *self._suspects(),
+        ]
         if self.draws >= FEWEST_DRAWS:
             found += [*self._degenerate(), *self.unconverged(), *self._too_few()]
         elif not self.report.stationary:
@@ -143,8 +158,15 @@ class Checkup(Entries):
                 "Warm up for longer, and check that the posterior is proper."
             )
 
+    def _interruption(self) -> Iterator[str]:
+        if self.report.interrupted:
+            yield (
+                f"Sampling was interrupted after {self.steps:,} steps per chain, and these are the "
+                "draws so far. Go on with draws.extend(), or by the same call from its checkpoint."
+            )
+
     def _too_few(self) -> Iterator[str]:
-        ess, wanted = self.health.ess, self.report.wanted_ess
+        ess, wanted = self.health.ess, 0 if self.report.interrupted else self.report.wanted_ess
         if names := self.named(ess < (wanted or FEWEST_EFFECTIVE_DRAWS), -ess):
             reached = f"only {np.nanmin(ess):,.0f} effective draws of {names}"
             if wanted:
@@ -156,6 +178,8 @@ class Checkup(Entries):
                 yield f"There are {reached}, too few to trust. Draw more, or leave num_draws unset."
 
     def _why_it_stopped(self) -> str:
+        if self.report.out_of_memory:
+            return "more draws would not fit in memory. Store less with thin= or keep=."
         if self.steps + self.report.thin > self.report.max_steps:
             return "that is its budget. Reparameterize, or raise max_steps."
         return "more steps were not helping."
@@ -179,7 +203,7 @@ class Checkup(Entries):
         continuous[list(self.report.discrete)] = False
         if not continuous.any():
             return
-        stuck, frozen, duplicated = map_columns(suspect, *self.columns) & continuous
+        stuck, frozen, duplicated = self._odd_chains() & continuous
 
         def some(mask: Array) -> tuple[str, str, str]:
             which = np.flatnonzero(mask.any(1))
@@ -193,7 +217,6 @@ class Checkup(Entries):
             ).format(*some(duplicated))
         if self.steps < _FROZEN_AFTER:
             return
-        frozen[frozen_chains(self.columns)] = continuous
         if frozen.any():
             yield (
                 "{} never moved ({}) in {}: the steps are too long for where they stand. Leave "
@@ -207,6 +230,11 @@ class Checkup(Entries):
                 "warm up for longer or reparameterize."
             ).format(*some(stuck))
 
+    def _odd_chains(self) -> np.ndarray:
+        masks = map_columns(suspect, *map(some_draws, self.columns))
+        masks[1, frozen_chains(self.columns)] = True
+        return masks
+
     def _divergences(self) -> Iterator[str]:
         count, total = int(self.report.divergences), self.steps * self.chains
         if count > DIVERGENCE_RATE * total + 2:
@@ -218,7 +246,7 @@ class Checkup(Entries):
 
     def _where_steps_diverge(self) -> str:
         diverged = self.stats["diverged"].T
-        if not diverged.any():
+        if not (self.columns and diverged.any()):
             return ""
         with np.errstate(all="ignore"):
             # The share of draws below the typical divergence is far from a half for the culprit.
@@ -233,11 +261,11 @@ class Checkup(Entries):
         side = "small" if below[worst] < 0.5 else "large"
         return f", mostly where {self.names[worst]} is {side}"
 
-    @cached_property
-    def _log_densities(self) -> list[np.ndarray]:
-        """Of the kernel, or of each of its parts."""
-        return [x for name, x in named_leaves(self.stats) if name.split(".")[-1] == "log_density"]
-
     def _rounded_density(self) -> Iterator[str]:
         if self._log_densities:
             yield from rounded_density(max(abs(x[:, -1]).min() for x in self._log_densities))
+
+
+def log_densities(stats: PyTree) -> list[Array]:
+    """Of the kernel, or of each of its parts."""
+    return [x for name, x in named_leaves(stats) if name.split(".")[-1] == "log_density"]

@@ -9,22 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.derivatives import detached, without_derivative
+from jaxmc.derivatives import detached, moving_as, without_derivative
 from jaxmc.diagnostics.columns import Array
 from jaxmc.diagnostics.scores import Scores
-from jaxmc.draws import resampling, reweighting
+from jaxmc.draws import resampling, reweighting, saving
 from jaxmc.draws.chains import ChainReport
 from jaxmc.draws.cloud import Cloud
 from jaxmc.draws.density import Density
 from jaxmc.draws.entries import picker
 from jaxmc.draws.report import Report
-from jaxmc.draws.summary import Summary
+from jaxmc.draws.running import Overall, RunningReport
+from jaxmc.draws.summary import Summary, tabulate
 from jaxmc.failure import draw_count, one_of, warn_of, whole_number
 from jaxmc.model.target import Target
 from jaxmc.randomness import as_key, split_words, standard_key
-from jaxmc.trees import Key, PyTree, entry_name, flat_entries, is_traced, list_names, named_leaves
+from jaxmc.trees import Key, PyTree, is_traced, list_names, named_leaves
 
-_FIELDS = ("values", "stats", "report", "origin", "weighting", "scores")
+_FIELDS = ("values", "stats", "report", "origin", "weighting", "scores", "overall")
 _RAW = (
     "The derivative of these draws is partly in their chances, which arrays taken from them do "
     "not carry. Use draws.expect(f), mean(), sd(), ess() or rhat(), or give mc.diagnostics.ess "
@@ -49,14 +50,17 @@ class Draws:
         origin: PyTree = None,
         weighting: Array = None,
         scores: Scores | None = None,
+        overall: Overall | None = None,
     ) -> None:
         self._values, self._stats = values, {} if stats is None else stats
         self.report = ChainReport() if report is None else report
         self.origin = origin  # After `map`, the values that were sampled, which `problems` checks.
         self.weighting = weighting  # Normalized log-weights, or None if all are equal.
         self.scores = scores  # The derivatives of equal log-weights.
-        # Not a leaf, since it would bring the data into every copy and file.
+        self.overall = overall  # Summaries of every step, where only some are kept.
+        # Not leaves, since they would bring the data into every copy and file.
         self._target: Target | None = None
+        self._go_on: Callable[..., Draws] | None = None
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
         keys = map(jax.tree_util.GetAttrKey, _FIELDS)
@@ -64,7 +68,7 @@ class Draws:
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
         fields = self._values, self._stats, self.report, self.origin, self.weighting, self.scores
-        return fields, None
+        return (*fields, self.overall), None
 
     @classmethod
     def tree_unflatten(cls, _: None, fields: Any) -> "Draws":
@@ -73,9 +77,13 @@ class Draws:
     def __reduce__(self) -> Any:
         return Draws, self.tree_flatten()[0]
 
-    def drawn_from(self, target: Target | None) -> "Draws":
-        """Itself, with a note of its target for `reweight`."""
-        self._target = target
+    def stored_fields(self) -> dict[str, Any]:
+        fields = dict(zip(_FIELDS, self.tree_flatten()[0], strict=True))
+        return fields | {"report": self.report.storable(self._cloud)}
+
+    def drawn_from(self, target: Target | None, go_on: Any = None) -> "Draws":
+        """Itself, with a note of its target for `reweight`, and of how to `extend` it."""
+        self._target, self._go_on = target, go_on
         return self
 
     @property
@@ -89,16 +97,20 @@ class Draws:
     def __getitem__(self, name: Any) -> PyTree:
         if isinstance(name, str) and hasattr(self._values, "_fields"):
             return getattr(self.values, name)
+        if self.overall is not None and isinstance(self._values, dict) and name not in self._values:
+            raise KeyError(f"{name!r} is not among what keep= kept: {list(self._values)}.")
         return self.values[name]
 
     @property
     def num_chains(self) -> int:
+        if isinstance(self.report, RunningReport):
+            return int(self.report.odd_chains.shape[-2])
         return int(jax.tree.leaves(self._values)[0].shape[len(self._batch)])
 
     @property
     def num_draws(self) -> int:
         """Per chain."""
-        return int(jax.tree.leaves(self._values)[0].shape[len(self._batch) + 1])
+        return next((x.shape[len(self._batch) + 1] for x in jax.tree.leaves(self._values)), 0)
 
     @property
     def log_weights(self) -> jax.Array:
@@ -129,14 +141,24 @@ class Draws:
         return self.report.divergences
 
     @property
+    def interrupted(self) -> bool:
+        """Whether the run was stopped before it had what was asked for."""
+        return bool(np.any(getattr(self.report, "interrupted", False)))
+
+    @property
     def cloud(self) -> Cloud:
-        return Cloud(self._values, self.weighting, self._batch, self.scores)
+        if self.overall is not None and not self.num_draws:
+            raise ValueError(
+                "No draws were kept, so there are only mean(), sd(), mcse(), ess(), rhat() and "
+                "summary(). Name what else you need in keep=."
+            )
+        return self._cloud
 
     def mean(self) -> PyTree:
-        return self.report.mean(self.cloud)
+        return self._of_every_step("mean", self.report.mean)
 
     def sd(self) -> PyTree:
-        return self.report.sd(self.cloud)
+        return self._of_every_step("sd", self.report.sd)
 
     def quantile(self, q: Any) -> PyTree:
         """Quantiles at `q`, a probability or an array of them, whose axes come first."""
@@ -154,15 +176,18 @@ class Draws:
 
     def mcse(self) -> PyTree:
         """The Monte Carlo standard error of `mean()`; for a grid, its quadrature error."""
-        return self.report.mcse(self.cloud)
+        return self._of_every_step("mcse", self.report.mcse)
 
     def ess(self, method: str = "mean") -> PyTree:
         """The effective sample size of x ("mean") or (x - mean)² ("sd"); or "bulk" or "tail"."""
-        return self.report.ess(self.cloud, one_of("method", method, ["mean", "sd", "bulk", "tail"]))
+        one_of("method", method, ["mean", "sd", "bulk", "tail"])
+        name = {"mean": "ess", "sd": "ess_sd"}.get(method)
+        return self._of_every_step(name, partial(self.report.ess, method=method))
 
     def rhat(self, method: str = "split") -> PyTree:
         """By "split" or "rank". Healthy chains give about 1 + 1 / (effective draws per chain)."""
-        return self.report.rhat(self.cloud, one_of("method", method, ["split", "rank"]))
+        name = "rhat" if one_of("method", method, ["split", "rank"]) == "split" else None
+        return self._of_every_step(name, partial(self.report.rhat, method=method))
 
     def map(self, fn: Callable[[PyTree], PyTree]) -> "Draws":
         """The draws of `fn(position)`."""
@@ -235,7 +260,7 @@ class Draws:
         source = self._target if source is None else source
         if source is None or self.origin is not None:
             raise ValueError(
-                "reweight() comes before any map(), and needs its target: give source= "
+                "reweight() takes no map() or keep= before it, and needs its target: give source= "
                 "for draws that came out of jit or a file."
             )
         draws = self.as_sample()
@@ -246,8 +271,27 @@ class Draws:
         return draws
 
     def as_sample(self) -> "Draws":
-        """Itself, or in place of a grid many draws from it."""
+        """Draws whose summaries are of their values: in place of a grid, many draws from it."""
+        if self.overall is not None:
+            return Draws(*self.tree_flatten()[0][:-1]).drawn_from(self._target)
         return self if self.report.is_sample else self.resample(jax.random.key(0), _FROM_A_GRID)
+
+    def extend(self, *, num_draws: int | None = None, ess: float | None = None) -> "Draws":
+        """These draws of `mc.sample` and more, with no new warm-up: `num_draws` more per chain, or
+        `ess` in all. With neither, an interrupted run is finished."""
+        if self._go_on is None:
+            raise ValueError(
+                "extend() needs draws straight from mc.sample, not from map(), jit, grad or a "
+                "file. To extend a run in another process, give mc.sample a checkpoint=."
+            )
+        draws = self._go_on(self, num_draws, ess)
+        warn_of(draws.problems)
+        return draws
+
+    def save(self, path: Any) -> None:
+        """Write everything to one file, for `mc.load`."""
+        self._require_values("save()")
+        saving.save(self, path)
 
     @cached_property
     def problems(self) -> list[str]:
@@ -260,24 +304,33 @@ class Draws:
         """A table of every entry's moments, quantiles and diagnostics, with any problems."""
         self._require_values("summary()")
         table = {"mean": self.mean(), "sd": self.sd()}
-        quantiles = jax.tree.map(np.asarray, self.quantile([0.05, 0.5, 0.95]))
-        for i, heading in enumerate(["5%", "50%", "95%"]):
-            row = partial(np.take, indices=i, axis=len(self._batch))
-            table[heading] = jax.tree.map(row, quantiles)
-        table |= self.report.diagnostics(self.cloud, table["sd"])
-        names = [
-            entry_name(name, leaf.shape, i)
-            for name, leaf in named_leaves(table["mean"])
-            for i in range(leaf.size)
-        ]
+        if self.num_draws:
+            quantiles = jax.tree.map(np.asarray, self.quantile([0.05, 0.5, 0.95]))
+            for i, heading in enumerate(["5%", "50%", "95%"]):
+                row = partial(np.take, indices=i, axis=len(self._batch))
+                table[heading] = jax.tree.map(row, quantiles)
+        if self.overall is None:
+            table |= self.report.diagnostics(self.cloud, table["sd"])
+        else:
+            table |= self.overall._asdict()
         caption = self.report.caption(self.num_chains, self.num_draws, self._stats)
-        return Summary(
-            names, {h: flat_entries(tree) for h, tree in table.items()}, caption, self.problems
-        )
+        return tabulate(table, caption, self.problems)
 
     def __repr__(self) -> str:
         names = list_names([name for name, _ in named_leaves(self._values)], most=8)
-        return f"Draws({self.report.count(self.num_chains, self.num_draws)} of {names})"
+        count = self.report.count(self.num_chains, self.num_draws)
+        return f"Draws({count} of {names})" if names else f"Draws({count})"
+
+    def _of_every_step(self, name: str | None, of_kept: Callable[[Cloud], PyTree]) -> PyTree:
+        if self.overall is None or name is None:
+            return of_kept(self.cloud)
+        if self.origin is None and is_traced((self._values, self.scores)):
+            return moving_as(getattr(self.overall, name), of_kept(self.cloud))
+        return getattr(self.overall, name)
+
+    @property
+    def _cloud(self) -> Cloud:
+        return Cloud(self._values, self.weighting, self._batch, self.scores)
 
     @property
     def _batch(self) -> tuple[int, ...]:
@@ -310,3 +363,7 @@ def problems_of_runs(
 def draws_first(tree: PyTree) -> PyTree:
     """From a record's `(*shape, draw, chain)` to the user's `(chain, draw, *shape)`."""
     return jax.tree.map(lambda x: x.transpose(-1, -2, *range(x.ndim - 2)), tree)
+
+
+def draws_last(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.transpose(*range(2, x.ndim), 1, 0), tree)

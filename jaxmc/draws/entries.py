@@ -29,8 +29,8 @@ class Entries:
     def names(self) -> list[str]:
         return [
             entry_name(name, shape, i)
-            for (name, shape), own in zip(self.shapes, self.columns, strict=True)
-            for i in range(len(own))
+            for name, shape in self.shapes
+            for i in range(math.prod(shape))
         ]
 
     def named(self, failed: np.ndarray, severity: np.ndarray | None = None) -> str:

@@ -92,6 +92,10 @@ class Report(abc.ABC):
         """The report of `draws.map(fn)`."""
         return self
 
+    def storable(self, cloud: Cloud) -> Self:
+        """With no user's function in it."""
+        return self
+
     def take(self, cloud: Cloud, key: Key, indices: jax.Array) -> PyTree:
         """The draws of one run that resampling chose, along one leading axis."""
         return jax.tree.map(lambda x: jnp.asarray(x)[indices], in_a_row(cloud.values))

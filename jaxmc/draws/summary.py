@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxmc.trees import PyTree, entry_name, named_leaves
+
 _MOST_ROWS = 120
 _ROWS_PER_LONG_PARAMETER = 8
 
@@ -78,6 +80,20 @@ class Summary:
             return _to_precision_of(float(self.columns["sd"][i]), value)
 
         return [self.names[i], *(text(h, float(c[i])) for h, c in self.columns.items())]
+
+
+def tabulate(table: dict[str, PyTree], caption: str, problems: list[str]) -> Summary:
+    """A row for each entry of the first column, with NaN where another has none."""
+    first = named_leaves(next(iter(table.values())))
+
+    def column(tree: PyTree) -> np.ndarray:
+        own = dict(named_leaves(tree))
+        return np.concatenate(
+            [np.ravel(own.get(name, np.nan * np.asarray(x))) for name, x in first]
+        )
+
+    names = [entry_name(name, leaf.shape, i) for name, leaf in first for i in range(leaf.size)]
+    return Summary(names, {h: column(tree) for h, tree in table.items()}, caption, problems)
 
 
 def _to_precision_of(sd: float, value: float) -> str:

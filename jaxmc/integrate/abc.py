@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxmc.compilation import array_settings, is_staged, top_k
 from jaxmc.derivatives import refuse_derivatives
+from jaxmc.devices import device_count, mesh_of
 from jaxmc.diagnostics.columns import Array
 from jaxmc.diagnostics.weighted import effective_size
 from jaxmc.draws.chains import FEWEST_EFFECTIVE_DRAWS
@@ -94,6 +96,7 @@ def abc(
     keep: float | None = None,
     tolerance: float | None = None,
     rounds: int = 1,
+    mesh: Mesh | None = None,
 ) -> Draws:
     """Draws of `prior` for which `simulate(key, position)` came close to `observed`.
 
@@ -105,6 +108,7 @@ def abc(
         keep: The closest share to keep. By default 5,000 draws, or with `rounds` 8,000 in each.
         tolerance: Instead, the largest distance to keep; with `rounds`, in the last.
         rounds: Share the simulations among this many, each proposing near the one before.
+        mesh: As for `mc.sample`.
 
     >>> import jax, jaxmc as mc
     >>> simulate = lambda key, mu: mu + jax.random.normal(key)
@@ -126,6 +130,7 @@ def abc(
     simulator = refuse_derivatives(simulator, _NO_GRADIENT)
     if tolerance is not None and is_staged((key, simulator)):
         raise ValueError("Under jit or vmap the number of draws must be fixed: pass keep=.")
+    mesh = mesh_of(mesh, (key, simulator))
     scales, pilot = _pilot(key, simulator, bool(scale) and distance is None)
     if rounds > 1:
         _require_room_to_blur(pilot)
@@ -134,7 +139,7 @@ def abc(
     proposal, tolerances = None, []
     for number in range(1, rounds + 1):
         job = _Job(key, simulator, scales, proposal, number, count, 0)
-        found = _closest(job, kept, tolerance if number == rounds else None)
+        found = _closest(job, kept, tolerance if number == rounds else None, mesh)
         log_weights, reached, proposal = _weigh(job, found, number < rounds)
         tolerances.append(reached if tolerance is None or number < rounds else tolerance)
         failed += found.failed
@@ -219,18 +224,16 @@ def _block(job: _Job, number: jax.Array) -> _Found:
     )
 
 
-def _wave(job: _Job, blocks: int) -> list[_Found]:
-    return map_blocks(_block, job._replace(count=float(job.count)), blocks)
-
-
-def _closest(job: _Job, kept: int, tolerance: float | None) -> _Found:
+def _closest(job: _Job, kept: int, tolerance: float | None, mesh: Mesh | None) -> _Found:
     """Memory holds one wave of blocks, and what has been kept."""
     length = job.simulator.length
     size = sum(x.size for x in jax.tree.leaves(job.simulator.draw.operations.result))
-    waves, blocks = even_blocks(-(-job.count // length), max(2, _WAVE_NUMBERS // (size + length)))
+    most = max(2, _WAVE_NUMBERS // (size + length), device_count(mesh))
+    waves, blocks = even_blocks(-(-job.count // length), most)
     found: list[_Found] = []
     for wave in range(waves):
-        parts = _wave(job._replace(first=wave * blocks), blocks)
+        own_job = job._replace(count=float(job.count), first=wave * blocks)
+        parts = map_blocks(_block, own_job, blocks, mesh)
         if tolerance is None:
             found = [_merge(parts, found, blocks, kept)]
             continue

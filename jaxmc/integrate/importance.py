@@ -6,17 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxmc.compilation import array_settings
+from jaxmc.devices import device_count
 from jaxmc.diagnostics import pareto
 from jaxmc.diagnostics.columns import Array
 from jaxmc.draws.chains import FEWEST_EFFECTIVE_DRAWS
 from jaxmc.draws.draws import Draws
 from jaxmc.failure import draw_count
-from jaxmc.integrate.blocks import is_worth_threads, join_blocks, map_blocks
+from jaxmc.integrate.blocks import join_blocks, map_blocks, sharing
 from jaxmc.integrate.deliver import deliver
 from jaxmc.integrate.proposals import Fitted, Frozen, Source, batch_length, source_of
 from jaxmc.integrate.ratios import Ratios, Tally, coarseness
+from jaxmc.memory import require_room_for_draws
 from jaxmc.model.batch import even_blocks, points_first, points_last
 from jaxmc.model.response import with_derivatives
 from jaxmc.model.target import Target, as_target
@@ -55,12 +58,14 @@ class Importance(Ratios):
         yield from super()._doubts()
 
 
-def importance(key: Key, target: Target, proposal: Any = None, *, num_draws: int) -> Draws:
+def importance(
+    key: Key, target: Target, proposal: Any = None, *, num_draws: int, mesh: Mesh | None = None
+) -> Draws:
     """Draws of `proposal` with Pareto-smoothed weights, and the log evidence.
 
     `proposal` is any object with `sample(key, shape)` and `log_prob(x)`, or a pytree of them
     shaped like `params`. By default a heavy-tailed one is fitted; a fit from `mc.laplace` is where
-    that begins.
+    that begins. `mesh` is as for `mc.sample`.
 
     >>> import jax, jaxmc as mc
     >>> target = mc.Target(lambda p: -2 * p["x"], {"x": mc.positive()})
@@ -69,10 +74,12 @@ def importance(key: Key, target: Target, proposal: Any = None, *, num_draws: int
     (0.5, -0.7)
     """
     key, count = as_key(key), draw_count("num_draws", num_draws)
-    length = even_blocks(count, batch_length(as_target(target)))[1]
+    require_room_for_draws(count, as_target(target).space.shapes)
+    mesh, is_shared = sharing(mesh, target, count, (key, proposal))
+    length = even_blocks(count, min(batch_length(target), -(-count // device_count(mesh))))[1]
     source = source_of(key, proposal, target, length, "mc.importance")
-    run = _importance if is_worth_threads(target, count) else _importance_at_once
-    return deliver(run(_Job(key, target, source, count, length, is_traced(target))), target)
+    run = _importance if is_shared else _importance_at_once
+    return deliver(run(_Job(key, target, source, count, length, is_traced(target), mesh)), target)
 
 
 @pytree
@@ -83,6 +90,7 @@ class _Job:
     count: int = static()
     length: int = static()  # Of a block.
     differentiable: bool = static()
+    mesh: Mesh | None = static()
 
     def fixed(self) -> tuple[Target, Fitted | Frozen, Key, Key]:
         """With no derivatives; and keys for the draws and for the probes."""
@@ -92,7 +100,7 @@ class _Job:
 
 
 def _importance(job: _Job) -> Draws:
-    return _finish(job, map_blocks(_draw_block, job, -(-job.count // job.length)))
+    return _finish(job, map_blocks(_draw_block, job, -(-job.count // job.length), job.mesh))
 
 
 _importance_at_once = jax.jit(_importance)

@@ -7,17 +7,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
+from jaxmc.approximate.mixture import Weighed
 from jaxmc.compilation import array_settings, on_cpu
+from jaxmc.devices import device_count, outside_users_mesh, place, to_default_device
 from jaxmc.diagnostics.columns import Array
 from jaxmc.diagnostics.scores import Scores
 from jaxmc.dist.arguments import FINITE, numbers
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.resampling import first_true
 from jaxmc.failure import draw_count
+from jaxmc.integrate.blocks import map_blocks, sharing
 from jaxmc.integrate.deliver import deliver
 from jaxmc.integrate.proposals import Fitted, Source, batch_length, source_of
 from jaxmc.integrate.ratios import Ratios, Tally, coarseness
+from jaxmc.memory import require_room_for_draws
 from jaxmc.model.batch import points_first
 from jaxmc.model.response import with_scores
 from jaxmc.model.target import Target, as_target
@@ -76,6 +81,7 @@ def rejection(
     num_draws: int,
     log_bound: Any = None,
     max_proposals: float | None = None,
+    mesh: Mesh | None = None,
 ) -> Draws:
     """Exactly `num_draws` independent draws, and the log evidence.
 
@@ -85,6 +91,7 @@ def rejection(
             found. If any proposal exceeds it, it is raised and the draws so far are dropped.
         max_proposals: By default about ten seconds' worth, and at least 100 for each draw. Once
             the acceptance rate shows that they will not do, that is an `InferenceError`.
+        mesh: As for `mc.sample`.
 
     >>> import jax, jaxmc as mc
     >>> target = mc.Target(lambda p: -2 * p["x"], {"x": mc.positive()})
@@ -93,7 +100,8 @@ def rejection(
     (0.5, 0.45)
     """
     key, count = as_key(key), draw_count("num_draws", num_draws)
-    length = batch_length(as_target(target))
+    require_room_for_draws(count, as_target(target).space.shapes)
+    length, mesh = batch_length(target), sharing(mesh, target, count, (key, proposal, log_bound))[0]
     if on_cpu():
         length = min(length, max(count // 2, _SHORTEST_BATCH))
     if log_bound is not None:
@@ -108,7 +116,9 @@ def rejection(
         )
     budget = _one_number("max_proposals", max_proposals)
     source = source_of(key, proposal, target, length, "mc.rejection", adapt=log_bound is None)
-    draws = _rejection(key, target, source, log_bound, budget, count, length, is_traced(target))
+    with outside_users_mesh(arguments := (key, target, source, log_bound, budget)):
+        draws = _rejection(*place(arguments, mesh), count, length, is_traced(target), mesh)
+        draws = to_default_device(draws, mesh)
     return deliver(draws, target)
 
 
@@ -121,7 +131,7 @@ class _Progress(NamedTuple):
     tally: Tally
 
 
-@partial(jax.jit, static_argnums=(5, 6, 7))
+@partial(jax.jit, static_argnums=(5, 6, 7, 8))
 @array_settings()
 def _rejection(
     key: Key,
@@ -130,20 +140,31 @@ def _rejection(
     log_bound: Array | None,
     budget: Array,
     count: int,
-    length: int,
+    block: int,
     differentiable: bool,
+    mesh: Mesh | None,
 ) -> Draws:
     draw_key, probe_key = jax.random.split(fast_key(key))
     fixed, source, log_bound = jax.lax.stop_gradient((target, source, log_bound))
-    proposal = source.ready(fixed, length)
+    proposal, length = source.ready(fixed, block), block * device_count(mesh)
     enough = max(count, _FEWEST_UNDER_FOUND_BOUND)
 
     def wanted(state: _Progress) -> jax.Array:
         return jnp.where(state.raises > 0, enough, count)
 
+    def of_device(given: tuple[Key, Target, Source], number: jax.Array) -> Weighed:
+        key, target, source = given
+        return source.ready(target, block).propose(jax.random.fold_in(key, number), target, block)
+
+    def propose(key: Key) -> Weighed:
+        if mesh is None:
+            return proposal.propose(key, fixed, block)
+        (parts,) = map_blocks(of_device, (key, fixed, source), mesh.size, mesh)
+        return jax.tree.map(lambda x: jax.lax.collapse(jnp.moveaxis(x, 0, -2), x.ndim - 2), parts)
+
     def add_batch(state: _Progress) -> _Progress:
         propose_key, accept_key = jax.random.split(jax.random.fold_in(draw_key, state.batches))
-        weighed = proposal.propose(propose_key, fixed, length)
+        weighed = propose(propose_key)
         tally = jax.tree.map(jnp.append, state.tally, Tally.of(weighed)).merged()
         rounding = _ROUNDING + 4 * jnp.finfo(tally.peak.dtype).eps * abs(tally.height)
         breach = tally.peak - rounding > state.log_bound

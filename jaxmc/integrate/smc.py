@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxmc.compilation import array_settings, is_staged, on_cpu
 from jaxmc.derivatives import detached
+from jaxmc.devices import device_count, mesh_of
 from jaxmc.diagnostics import weighted
 from jaxmc.diagnostics.columns import Array
 from jaxmc.draws.cloud import Cloud, in_a_row
@@ -128,6 +130,7 @@ def smc(
     kernel: Any = None,
     ess: int | None = None,
     num_particles: int | None = None,
+    mesh: Mesh | None = None,
 ) -> Draws:
     """Weighted draws and the log evidence, by tempering from `prior` to the target.
 
@@ -138,6 +141,7 @@ def smc(
         ess: Populations are added until every mean has this many effective draws; 10,000 by
             default.
         num_particles: Instead, about this many in all. With it the call works under `jit`.
+        mesh: As for `mc.sample`. Each device takes whole populations.
 
     >>> import jax, jaxmc as mc
     >>> target = mc.Target(lambda p: -2 * p["x"], {"x": mc.positive()})
@@ -147,22 +151,25 @@ def smc(
     """
     key, fixed = as_key(key), detached(as_target(target))
     kernel = _checked(default_kernel(fixed) if kernel is None else detached(kernel), fixed)
+    mesh = mesh_of(mesh, (key, target, prior))
     size = _CPU_POPULATION if on_cpu() else _ACCELERATOR_POPULATION
     if num_particles is None:
         wanted = whole_number("ess", _DEFAULT_ESS if ess is None else ess)
         at_once = min(_POPULATIONS_AT_ONCE, 2 * math.ceil(wanted / size))
+        at_once += -at_once % device_count(mesh)
     elif ess is not None:
         raise ValueError("num_particles fixes the size of the run, so ess cannot be given.")
     else:
         total = whole_number(
             "num_particles", draw_count("num_particles", num_particles), _FEWEST_PARTICLES
         )
-        at_once, size = even_blocks(total, min(size, total // 2 if total >= size else size))
+        share = max(total // max(2, device_count(mesh)), size // 8) if total >= size else size
+        at_once, size = even_blocks(total, min(size, share))
         size += -size % ISLANDS
     if prior is None:
         raise TypeError("prior must be a distribution to start from, or a pytree of them.")
     source = source_of(key, prior, fixed, size, "mc.smc", adapt=False)
-    job = _Job(key, fixed, detached(source), kernel, 0, size)
+    job = _Job(key, fixed, detached(source), kernel, 0, size, mesh)
     if num_particles is None and is_staged(job):
         raise ValueError("Under jit or vmap the size of a run must be fixed: pass num_particles=.")
 
@@ -190,6 +197,7 @@ class _Job:
     kernel: Kernel
     first: Array
     size: int = static()
+    mesh: Mesh | None = static()
 
 
 def _checked(kernel: Any, target: Target) -> Kernel:
@@ -223,7 +231,8 @@ def _population(job: _Job, number: jax.Array) -> Population:
 
 def _populations(job: _Job, first: int, count: int) -> Population:
     job = replace(job, first=np.int32(first))
-    return jax.tree.map(lambda x: in_a_row(x[:count]), _joined(map_blocks(_population, job, count)))
+    parts = map_blocks(_population, job, count, job.mesh)
+    return jax.tree.map(lambda x: in_a_row(x[:count]), _joined(parts))
 
 
 def _joined(parts: list[Population]) -> Population:

@@ -100,7 +100,7 @@ def temper(key: Key, target: Target, prior: Frozen, kernel: Kernel, count: int) 
 
         def one_round(carry: Any) -> Any:
             done, kernel, chains, memory, _ = carry
-            moved, record = advance(kernel, chains, length, 1, 1, length)
+            moved, record = advance(kernel, chains, length, 1, length)
             kernel, states, memory, _ = kernel.tune(
                 moved.states, memory, record.signals, jnp.array(True)
             )

@@ -13,8 +13,8 @@ from jaxmc.derivatives import refuse_derivatives
 from jaxmc.dist import Categorical
 from jaxmc.kernels.accept import UNSEEN_DECISION
 from jaxmc.kernels.base import BlockKernel, OwnState
+from jaxmc.model.batch import run_sparingly
 from jaxmc.model.block import Block, block_of
-from jaxmc.model.lanes import run_chains_last
 from jaxmc.model.program import Program
 from jaxmc.model.target import Target
 from jaxmc.randomness import fast_key, key_shape
@@ -44,7 +44,7 @@ class Gibbs(BlockKernel):
         return state.replace(position=self.block.put(state.position, value))
 
     def step_chains(self, key: Key, state: OwnState) -> OwnState:
-        value = run_chains_last(self.draw, (key, state.position), self.target.data)
+        value = run_sparingly(self.draw, (key, state.position), self.target.data)
         return state.replace(position=self.block.put(state.position, value))
 
 
@@ -56,7 +56,7 @@ class Enumeration(BlockKernel):
 
     def init(self, position: PyTree) -> OwnState:
         position = self.start(position)
-        stats = {"log_density": self.target.log_density(position)}
+        stats = {"log_density": self.target.sparingly(Target.log_density, position)}
         return OwnState(position, stats, owner=self.owner)
 
     refresh = Gibbs.refresh
@@ -76,7 +76,7 @@ class Enumeration(BlockKernel):
         def choose(key: Key, codes: jax.Array, variant: Any, allowed: jax.Array) -> Any:
             """Among `variant(i)` for each `allowed` i. With no finite density, it stays."""
             heights = jax.lax.map(
-                lambda i: self.target.log_density(position_of(variant(i))),
+                lambda i: self.target.sparingly(Target.log_density, position_of(variant(i))),
                 jnp.arange(len(allowed)),
                 batch_size=max(1, _NUMBERS_AT_ONCE // self.target.largest_array),
             )

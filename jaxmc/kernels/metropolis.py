@@ -28,7 +28,7 @@ class Metropolis(Caching):
     unconstrained = False
 
     def evaluate(self, free: Any, position: PyTree) -> Point:
-        return Point(free, self.target.log_density(position), None)
+        return Point(free, self.target.sparingly(Target.log_density, position), None)
 
     def blank(self, point: Point) -> tuple[dict[str, jax.Array], None]:
         return acceptance_stats(point, jnp.zeros_like(point.log_density)), None

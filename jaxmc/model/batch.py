@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxmc.compilation import on_cpu
 from jaxmc.derivatives import tangent_only
 from jaxmc.model.lanes import run_chains_last
-from jaxmc.model.program import trace
+from jaxmc.model.program import Program, trace
+from jaxmc.model.sparing import most_at_once
 from jaxmc.trees import PyTree, select
 
 _CPU_NUMBERS = 2**18
@@ -35,13 +36,24 @@ def even_blocks(count: int, length: int) -> tuple[int, int]:
 
 def map_points(function: Callable[[PyTree], PyTree], points: PyTree) -> PyTree:
     """`function` of each point, in bounded memory."""
+    program = trace(function, one_point(points))
+    length = block_length(program.operations.largest_array)
+    return in_blocks(lambda block: run_chains_last(program, block, ()), points, length)
+
+
+def run_sparingly(program: Program, per_chain: PyTree, shared: PyTree) -> PyTree:
+    """`run_chains_last`, in blocks if the chains' arrays would be too large together."""
+    largest = program.operations.largest_array_from(len(jax.tree.leaves(per_chain)))
+    of_block = partial(run_chains_last, program, shared=shared)
+    return in_blocks(of_block, per_chain, most_at_once(largest))
+
+
+def in_blocks(function: Callable[[PyTree], PyTree], points: PyTree, most: int) -> PyTree:
+    """A function of many points, applied to at `most` so many at a time."""
     count = jax.tree.leaves(points)[0].shape[-1]
-    program = trace(
-        function, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), points)
-    )
-    blocks, length = even_blocks(count, block_length(program.operations.largest_array))
+    blocks, length = even_blocks(count, most)
     if blocks == 1:
-        return run_chains_last(program, points, ())
+        return function(points)
 
     def split(x: jax.Array) -> jax.Array:
         x = jnp.concatenate([x, x[..., : blocks * length - count]], axis=-1)
@@ -50,8 +62,12 @@ def map_points(function: Callable[[PyTree], PyTree], points: PyTree) -> PyTree:
     def join(x: jax.Array) -> jax.Array:
         return jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], blocks * length)[..., :count]
 
-    of_block = jax.checkpoint(lambda block: run_chains_last(program, block, ()))
-    return jax.tree.map(join, jax.lax.map(of_block, jax.tree.map(split, points)))
+    return jax.tree.map(join, jax.lax.map(jax.checkpoint(function), jax.tree.map(split, points)))
+
+
+def one_point(points: PyTree) -> PyTree:
+    """Its shapes and types."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), points)
 
 
 def points_first(points: PyTree) -> PyTree:

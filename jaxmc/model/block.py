@@ -10,6 +10,7 @@ import numpy as np
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.program import Program, trace
 from jaxmc.model.space import Space
+from jaxmc.model.sparing import sparing
 from jaxmc.model.supports import is_support
 from jaxmc.model.target import Point, Target, as_target
 from jaxmc.trees import PyTree, list_names, named_leaves, path_name, pytree, static
@@ -48,7 +49,7 @@ class Selection(NamedTuple):
         return value
 
 
-def select_block(tree: PyTree, on: Any) -> Selection:
+def select_block(tree: PyTree, on: Any, option: str = "on") -> Selection:
     """`on` is None, a name such as "mu" or "group.mu", or several names."""
     names = [name for name, _ in named_leaves(tree, is_support)]
     numbered = jax.tree.unflatten(jax.tree.structure(tree, is_support), range(len(names)))
@@ -60,7 +61,9 @@ def select_block(tree: PyTree, on: Any) -> Selection:
         for path, node in jax.tree.leaves_with_path(numbered, is_named, is_leaf_takes_path=True):
             if path_name(path) == str(name):
                 return node
-        raise ValueError(f"on names {name!r}, but the parameters are {list_names(names, 20)}.")
+        raise ValueError(
+            f"{option} names {name!r}, but the parameters are {list_names(names, 20)}."
+        )
 
     if on is None:
         chosen, label = numbered, ""
@@ -70,7 +73,7 @@ def select_block(tree: PyTree, on: Any) -> Selection:
         chosen, label = entry(on), str(on)
     indices, structure = jax.tree.flatten(chosen)
     if not indices or len(set(indices)) < len(indices):
-        raise ValueError(f"on must name at least one parameter, and none twice; got {on!r}.")
+        raise ValueError(f"{option} must name at least one parameter, and none twice; got {on!r}.")
     return Selection(tuple(indices), tuple(names[i] for i in indices), structure, label)
 
 
@@ -103,11 +106,14 @@ class Block:
     @jax.jit
     def log_density(self, free: jax.Array, position: PyTree) -> jax.Array:
         value, log_jacobian = self.space.constrain(free)
-        return self.target.log_density(self.put(position, value)) + log_jacobian
+        return self.target.sparingly(Target.log_density, self.put(position, value)) + log_jacobian
 
     def evaluate(self, free: jax.Array, position: PyTree) -> Point:
         if self.is_whole:
             return self.target.evaluate(free)
+        return sparing(Block._evaluate, self.target.largest_varying)(self, free, position)
+
+    def _evaluate(self, free: jax.Array, position: PyTree) -> Point:
         with jax.default_matmul_precision("highest"):
             return Point(free, *jax.value_and_grad(self.log_density)(free, position))
 

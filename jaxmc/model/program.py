@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params, subjaxprs
 
+from jaxmc.devices import outside_users_mesh
 from jaxmc.trees import PyTree, is_traced, is_typed_key, pytree, static
 
 _JAX_SOURCE = str(Path(jax.__file__).parent) + os.sep
@@ -57,6 +58,10 @@ class Operations:
                 equations += [equation, *inner]
         return _largest_array(equations)
 
+    def lasting_form(self) -> list[Any]:
+        """Its text and its embedded values, which another process traces alike."""
+        return [self._identity[0], *self._identity[3]]
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Operations) and self._identity == other._identity
 
@@ -81,10 +86,10 @@ def trace(function: Callable[..., Any], *arguments: PyTree, source: Any = None) 
 
     `source` is the user's function, if `function` only wraps it.
     """
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), outside_users_mesh(arguments):
         # The fresh lambda keeps JAX from answering with a trace that it cached earlier.
         closed, result = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*arguments)
-    constants = [_snapshot(constant) for constant in closed.consts]
+        constants = [_snapshot(constant) for constant in closed.consts]
     return Program(
         constants, Operations(function if source is None else source, closed.jaxpr, result)
     )

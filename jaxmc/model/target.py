@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.compilation import is_staged, make_room
+from jaxmc.devices import outside_users_mesh
 from jaxmc.model.data import as_arrays
 from jaxmc.model.fingerprint import fingerprint
 from jaxmc.model.program import Operations, Program, trace
 from jaxmc.model.space import Space, space_of
+from jaxmc.model.sparing import LARGE_ARRAY, sparing
 from jaxmc.trees import PyTree, named_leaves
 
 UserFunction: TypeAlias = Callable[..., Any]
@@ -61,6 +63,14 @@ class Target:
         target._build({"log_prior": log_prior, "log_likelihood": log_likelihood}, params, data)
         return target
 
+    @classmethod
+    def without_density(cls, space: Space) -> "Target":
+        """All of a target that a file holds."""
+        return cls.tree_unflatten(None, (space, None, {}))
+
+    def stored_fields(self) -> dict[str, Any]:
+        return {"space": self.space}
+
     @property
     def params(self) -> PyTree:
         return self.space.params
@@ -103,6 +113,14 @@ class Target:
         return max((t.operations for t in self._terms.values()), key=lambda own: own.largest_array)
 
     @property
+    def largest_varying(self) -> int:
+        """`largest_array`, less any large one that all chains share."""
+        if self.largest_array < LARGE_ARRAY:
+            return self.largest_array
+        count = len(self.space.supports)
+        return max(term.operations.largest_array_from(count) for term in self._terms.values())
+
+    @property
     def cost(self) -> int:
         """Roughly the nanoseconds that a CPU core takes for each point of a large batch."""
         return 4 + 2 * self.space.size + self.largest_array
@@ -134,8 +152,15 @@ class Target:
         position, log_jacobian = self.space.constrain(free)
         return self.log_density(position) + log_jacobian
 
+    def sparingly(self, method: Callable[["Target", Any], Any], argument: PyTree) -> Any:
+        """`method(self, argument)`, in bounded memory under `vmap`."""
+        return sparing(method, self.largest_varying)(self, argument)
+
     @jax.jit
     def evaluate(self, free: jax.Array) -> Point:
+        return self.sparingly(Target._evaluate, free)
+
+    def _evaluate(self, free: jax.Array) -> Point:
         # Custom derivative rules are traced only here, so they need the precision set again.
         with jax.default_matmul_precision("highest"):
             return Point(free, *jax.value_and_grad(self.unconstrained_log_density)(free))
@@ -170,7 +195,8 @@ class Target:
         return target
 
     def _build(self, functions: dict[str, UserFunction], params: PyTree, data: Any) -> None:
-        self.space, self.data, self._functions = space_of(params), as_arrays(data), functions
+        with outside_users_mesh((params, data)):
+            self.space, self.data, self._functions = space_of(params), as_arrays(data), functions
         self._terms = {name: self._trace(name, f) for name, f in functions.items()}
         if not is_staged(self):
             _before_first_use(tuple(term.operations.checksum for term in self._terms.values()))

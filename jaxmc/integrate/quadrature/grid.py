@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxmc.approximate.modes import find_modes
 from jaxmc.compilation import array_settings
@@ -16,7 +17,7 @@ from jaxmc.diagnostics.weighted import normalize
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.resampling import systematic
 from jaxmc.failure import one_of
-from jaxmc.integrate.blocks import is_worth_threads, join_blocks, map_blocks
+from jaxmc.integrate.blocks import join_blocks, map_blocks, sharing
 from jaxmc.integrate.deliver import deliver
 from jaxmc.integrate.quadrature.accuracy import assess
 from jaxmc.integrate.quadrature.axes import Axis, Stretched
@@ -24,7 +25,7 @@ from jaxmc.integrate.quadrature.layout import Layout, axes_of, default_count, la
 from jaxmc.integrate.quadrature.report import Quadrature
 from jaxmc.integrate.quadrature.rules import RULES, Midpoint, Rule
 from jaxmc.integrate.quadrature.search import search
-from jaxmc.integrate.quadrature.sweep import Cells, Grid
+from jaxmc.integrate.quadrature.sweep import Cells, Grid, sum_box
 from jaxmc.model.batch import points_first
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.target import Target, as_target
@@ -39,7 +40,12 @@ _REFINEMENT_WORK = 10**9
 
 
 def grid(
-    target: Target, bounds: PyTree = None, points: Any = None, rule: str = "midpoint"
+    target: Target,
+    bounds: PyTree = None,
+    points: Any = None,
+    rule: str = "midpoint",
+    *,
+    mesh: Mesh | None = None,
 ) -> Draws:
     """The posterior on a product grid, as weighted draws, with the log evidence.
 
@@ -49,6 +55,7 @@ def grid(
         points: How many on each continuous axis: one number, or one for each parameter. By
             default they are raised until a coarser grid agrees, or that would take many seconds.
         rule: "midpoint", "trapezoid", "simpson" or "gauss-legendre".
+        mesh: As for `mc.sample`.
 
     >>> import jaxmc as mc
     >>> draws = mc.grid(mc.Target(lambda p: -2 * p["x"], {"x": mc.positive()}))
@@ -65,9 +72,10 @@ def grid(
             found = _search(
                 *detached((target, layout.bounds)), modes, _trial_rules(target, layout, most)
             )
-        is_large = is_worth_threads(target, math.prod(layout.counts(target.space)))
-        integrate = _integrate if is_large else _integrate_at_once
-        draws = integrate(target, layout.bounds, found, layout.rules, is_traced(target))
+        size = math.prod(layout.counts(target.space))
+        devices, is_shared = sharing(mesh, target, size, layout.bounds)
+        integrate = _integrate if is_shared else _integrate_at_once
+        draws = integrate(devices, target, layout.bounds, found, layout.rules, is_traced(target))
         if points is not None or not (finer := _finer(target, layout, draws)):
             return deliver(draws, target)
         layout = finer
@@ -106,12 +114,14 @@ def _search(target: Target, bounds: list[Any], modes: Any, rules: tuple[Rule, ..
     return search(Grid(target, axes_of(target.space, bounds, rules)), modes)
 
 
-def _integrate(*plan: Any) -> Draws:
+def _integrate(mesh: Mesh | None, *plan: Any) -> Draws:
     fine = _place(*plan)
-    return _finish(fine, map_blocks(_sweep_box, fine, fine.num_boxes))
+    coarse = replace(fine.coarser(), differentiable=False)
+    parts = map_blocks(_sweep_box, fine, fine.num_boxes, mesh)
+    return _finish(fine, parts, map_blocks(sum_box, coarse, coarse.num_boxes, mesh))
 
 
-_integrate_at_once = jax.jit(_integrate, static_argnums=(3, 4))
+_integrate_at_once = jax.jit(_integrate, static_argnums=(0, 4, 5))
 
 
 @partial(jax.jit, static_argnums=(3, 4))
@@ -135,10 +145,10 @@ def _sweep_box(grid: Grid, number: jax.Array) -> tuple[PyTree, jax.Array | None]
 
 @jax.jit
 @array_settings()
-def _finish(fine: Grid, parts: list[PyTree]) -> Draws:
+def _finish(fine: Grid, parts: list[PyTree], coarse_parts: list[PyTree]) -> Draws:
     (boxes, void), log_mass = join_blocks(parts, fine.num_boxes)
     sums, coarse = fine.join([(boxes, void)]), fine.coarser()
-    accuracy = assess(fine, sums, coarse, replace(coarse, differentiable=False).sums())
+    accuracy = assess(fine, sums, coarse, coarse.join(coarse_parts))
     if log_mass is not None:
         sampled, entries = None, _all_entries(fine)
         log_weights = _unboxed(fine, log_mass) - sums.log_total

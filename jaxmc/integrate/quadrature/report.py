@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,13 @@ from jaxmc.trees import Key, PyTree, is_traced, pytree
 _FEWEST_SCATTERED = 2**16
 
 
+class Stored(NamedTuple):
+    """What a file holds in place of the target and the maps."""
+
+    estimates: Estimates
+    scattered: PyTree  # If there were maps, their values at points spread within the cells.
+
+
 @pytree
 class Quadrature(Report):
     grid: Grid
@@ -34,6 +41,7 @@ class Quadrature(Report):
     log_evidence_error: Array
     sampled: list[Array] | None  # The index along each axis of the cells held, unless all are.
     maps: tuple[Program, ...] = ()
+    stored: Stored | None = None
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -88,7 +96,7 @@ class Quadrature(Report):
 
     def quantile(self, cloud: Cloud, q: Array) -> PyTree:
         def of_run(report: Quadrature, log_weights: Array) -> PyTree:
-            if report.maps:
+            if report._is_mapped:
                 return report._scattered(log_weights).quantile(q)
             others = None if report._is_entrywise else report._scattered(log_weights).quantile(q)
             return _quantiles(report, q, others)
@@ -96,7 +104,7 @@ class Quadrature(Report):
         return cloud.each_run(of_run)(self, cloud.log_weights)
 
     def density(self, cloud: Cloud, pick: Callable[[PyTree], Array], points: int) -> Density:
-        which = np.array(-1) if self.maps else np.asarray(pick(self._axis_numbers()))
+        which = np.array(-1) if self._is_mapped else np.asarray(pick(self._axis_numbers()))
         axes = [self.grid.axes[i] for i in which.ravel() if i >= 0]
         if not axes:
             scattered = self._scattered(cloud.log_weights)
@@ -111,7 +119,19 @@ class Quadrature(Report):
         program = jax.tree.map(lambda x: jnp.broadcast_to(x, cloud.batch + x.shape), program)
         return replace(self, maps=(*self.maps, program))
 
+    def storable(self, cloud: Cloud) -> Self:
+        estimates = Estimates(*(self._estimate(cloud, what) for what in Estimates._fields))
+        scatter = cloud.each_run(_scatter)
+        scattered = scatter(self, cloud.log_weights)[0] if self._is_mapped else None
+        return replace(self, maps=(), stored=Stored(estimates, scattered))
+
     def take(self, cloud: Cloud, key: Key, indices: jax.Array) -> PyTree:
+        if self.stored is not None and self.stored.scattered is not None:
+            held = self.grid.size if self.sampled is None else len(self.sampled[0])
+            laps, places = jnp.divmod(jnp.arange(len(indices)), held)
+            indices += (laps + places) % _copies(held) * held
+            rows = jax.tree.map(lambda x: jnp.asarray(x)[0, indices], self.stored.scattered)
+            return jax.vmap(self.apply_maps)(rows)
         if self.sampled is None:
             cells = list(jnp.unravel_index(indices, self.grid.counts))
         else:
@@ -127,10 +147,16 @@ class Quadrature(Report):
         return position
 
     @property
+    def _is_mapped(self) -> bool:
+        return bool(self.maps) or (self.stored is not None and self.stored.scattered is not None)
+
+    @property
     def _is_entrywise(self) -> bool:
         return all(support.is_entrywise for _, support in self.grid.target.space.supports)
 
     def _estimate(self, cloud: Cloud, what: str) -> PyTree:
+        if self.stored is not None and not self.maps:
+            return getattr(self.stored.estimates, what)
         of_run = partial(_estimate, what=what, differentiable=is_traced((self.maps, cloud)))
         return cloud.each_run(of_run)(self, cloud.values, cloud.log_weights)
 
@@ -159,13 +185,19 @@ def _estimate(
         numbers = [own.astype(int) for own in jax.tree.leaves(report._axis_numbers())]
         found = [(margins.mean[i], margins.sd[i], margins.shift[i]) for i in numbers]
     else:
-        if report.sampled is None:
+        has_target = report.stored is None
+        if report.sampled is None or not has_target:
             fine = [weighted.moments(jnp.moveaxis(x[0], 0, -1), log_weights[0]) for x in leaves]
         else:
             fine = grid.moments(report.apply_maps)
-        coarse = grid.coarser().moments(report.apply_maps) if what == "error" else fine
+        coarse = (
+            grid.coarser().moments(report.apply_maps) if what == "error" and has_target else fine
+        )
         shifts = [abs(b.mean - a.mean) for a, b in zip(fine, coarse, strict=True)]
-        if what == "error" and report.sampled is None and any(x.dtype == bool for x in leaves):
+        if report.sampled is not None and not has_target:
+            shifts = [a.sd / weighted.effective_size(log_weights) ** 0.5 for a in fine]
+        is_event = report.sampled is None and any(x.dtype == bool for x in leaves)
+        if what == "error" and (is_event or not has_target):
             # Two grids can place the border of an event equally badly.
             scattered = jax.tree.leaves(report._scattered(log_weights).mean())
             shifts = [s + abs(x - a.mean) for s, x, a in zip(shifts, scattered, fine, strict=True)]
@@ -196,10 +228,14 @@ def _quantiles(report: Quadrature, q: Array, others: PyTree) -> PyTree:
 @array_settings()
 def _scatter(report: Quadrature, log_weights: Array) -> tuple[PyTree, jax.Array]:
     """Weighted points spread within the cells, for what has no axis to interpolate along."""
-    copies = -(-_FEWEST_SCATTERED // log_weights.size)
+    copies = _copies(log_weights.size)
     indices = jnp.tile(jnp.arange(log_weights.size), copies)
     values = report.take(Cloud(None, None), fast_key(jax.random.key(0)), indices)
     return jax.tree.map(lambda x: x[None], values), log_weights[:, indices] - jnp.log(copies)
+
+
+def _copies(cells: int) -> int:
+    return -(-_FEWEST_SCATTERED // cells)
 
 
 @jax.jit

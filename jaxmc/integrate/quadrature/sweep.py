@@ -97,7 +97,7 @@ class Grid:
         return self.cells(jnp.meshgrid(*sides, indexing="ij", sparse=True))
 
     def sums(self) -> Sums:
-        return self.join(map_blocks(_sums, self, self.num_boxes))
+        return self.join(map_blocks(sum_box, self, self.num_boxes))
 
     def sums_of_box(self, cells: Cells) -> tuple[Sums, jax.Array]:
         """And whether it has failures and no mass."""
@@ -142,7 +142,7 @@ class Grid:
         return [weighted.merge(boxes) for boxes in jax.lax.map(of_box, jnp.arange(self.num_boxes))]
 
 
-def _sums(grid: Grid, number: jax.Array) -> tuple[Sums, jax.Array]:
+def sum_box(grid: Grid, number: jax.Array) -> tuple[Sums, jax.Array]:
     return grid.sums_of_box(grid.cells_of_box(number))
 
 

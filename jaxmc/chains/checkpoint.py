@@ -1,0 +1,168 @@
+"""Save a run between chunks, and take it up again.
+
+A save adds the new draws as `draws-FIRST-LAST`, named by their steps, and then `state-N`, which
+makes them count. Only then does the state before it go.
+"""
+
+import time
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.chains import identity, tracking
+from jaxmc.chains.archive import MARKER, Archive
+from jaxmc.chains.collect import Collector, as_draws
+from jaxmc.chains.rounds import Warmup, placed
+from jaxmc.chains.store import Store
+from jaxmc.devices import of_all_hosts
+from jaxmc.draws.draws import Draws, draws_first, draws_last
+from jaxmc.model.program import Program
+from jaxmc.model.target import Target
+from jaxmc.trees import PyTree
+
+# The wait between saves doubles from the first to the second.
+SECONDS_BETWEEN_SAVES = (1.0, 10.0)
+
+
+class Checkpoint:
+    def __init__(self, archive: Archive, own_identity: dict[str, Any]) -> None:
+        """Nothing in the directory changes before the first save."""
+        self._archive, self._identity = archive, own_identity
+        self._states, self._saved = _latest(archive)
+        if self._saved and (found := identity.differences(self._saved["identity"], own_identity)):
+            raise ValueError(
+                f"The checkpoint {archive.path} is of another run: it differs in "
+                f"{'; '.join(found)}. It was left as it is. Give another path, or delete it."
+            )
+        self._steps = self.sampling["steps"] if self.sampling else 0
+        self._wait, self._last_save, self._has_warned = (
+            SECONDS_BETWEEN_SAVES[0],
+            time.monotonic(),
+            False,
+        )
+
+    @property
+    def sampling(self) -> dict[str, Any] | None:
+        """What `save` was given of the draws, when this was opened."""
+        return self._saved and self._saved["sampling"]
+
+    def warmup(self, fresh: Warmup) -> Warmup:
+        if not self._saved:
+            return fresh
+        leaves = self._saved["warmup"]
+        return placed(
+            jax.tree.map_with_path(
+                lambda path, x: x if _is_given(x) else leaves[jax.tree_util.keystr(path)],
+                fresh,
+                is_leaf=_is_given,
+            ),
+            self._archive.mesh,
+        )
+
+    def read_draws(self, store: Store) -> None:
+        assert self.sampling is not None
+        _read_draws(self._archive, self.sampling, store)
+
+    def is_due(self) -> bool:
+        is_due = time.monotonic() - self._last_save >= self._wait
+        return bool(of_all_hosts(is_due, self._archive.mesh).any())
+
+    def save(self, state: Warmup, collector: Collector | None = None, **notes: Any) -> None:
+        sampling = None
+        if collector is not None:
+            collector.share()
+            chains = collector.chains
+            account = collector.account(chains)
+            inner = chains if account is None else chains._replace(states=chains.states.inner)
+            state = state._replace(chains=inner)
+            sampling = notes | {
+                "steps": collector.steps,
+                "stride": collector.stride,
+                "report": collector.report,
+                "account": account,
+                "no_rows": collector.store.rows(0, 0),
+            }
+        pairs = jax.tree.leaves_with_path(state, _is_given)
+        leaves = {jax.tree_util.keystr(path): x for path, x in pairs if not _is_given(x)}
+        try:
+            self._write(
+                collector, {"identity": self._identity, "warmup": leaves, "sampling": sampling}
+            )
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            self._tidy()
+            if not self._has_warned:
+                warnings.warn(
+                    f"Could not save to {self._archive.path}, which still holds the last good "
+                    f"checkpoint. Sampling goes on, and will try again. The cause: {error}",
+                    stacklevel=2,
+                )
+            self._has_warned = True
+        self._wait = min(2 * self._wait, SECONDS_BETWEEN_SAVES[1])
+        self._last_save = time.monotonic()
+
+    def _write(self, collector: Collector | None, state: dict[str, Any]) -> None:
+        self._tidy()
+        if collector is not None:
+            stride = collector.stride
+            first = self._steps // stride
+            for rows in collector.store.pieces(first):
+                last = first + jax.tree.leaves(rows)[0].shape[-2]
+                steps = (first + 1) * stride, last * stride
+                self._archive.write("draws", (*steps, stride), draws_first(rows))
+                first = last
+        number = (self._states[0][0] + 1 if self._states else 1,)
+        self._archive.write("state", number, state)
+        self._states, self._steps = [number], collector.steps if collector else 0
+        self._archive.keep_only("state", self._states)
+
+    def _tidy(self) -> None:
+        """Remove all that a save which did not finish has left."""
+        self._archive.keep_only("state", self._states)
+        self._archive.keep_only("draws", _pieces(self._archive, self._steps))
+
+
+def draws_so_far(path: Path) -> Draws:
+    if not (path / MARKER).exists():
+        raise ValueError(f"{path} is a directory, and not a checkpoint of mc.sample.")
+    archive = Archive(path)
+    saved = _latest(archive)[1]
+    if not (sampling := saved and saved["sampling"]):
+        raise ValueError(f"The run in {path} has no draws yet. Resume it with the same call.")
+    store = Store(sampling["no_rows"])
+    store.reserve(sampling["steps"] // sampling["stride"], True)
+    _read_draws(archive, sampling, store)
+    report, overall = replace(sampling["report"], interrupted=not sampling["finished"]), None
+    if sampling["account"] is not None:
+        report, overall = tracking.summarize(sampling["account"], sampling["steps"], report)
+    return as_draws(store, report, overall, sampling["hides_parameters"], None)
+
+
+def _latest(archive: Archive) -> tuple[list[tuple[int, ...]], Any]:
+    states = archive.numbers("state")[-1:]
+    return states, archive.read("state", states[0]) if states else None
+
+
+def _pieces(archive: Archive, steps: int) -> list[tuple[int, ...]]:
+    return [piece for piece in archive.numbers("draws") if piece[1] <= steps]
+
+
+def _read_draws(archive: Archive, sampling: dict[str, Any], store: Store) -> None:
+    """Those that later thinning has left."""
+    for piece in _pieces(archive, sampling["steps"]):
+        first, last, stride = piece
+        which = np.flatnonzero(np.arange(first, last + 1, stride) % sampling["stride"] == 0)
+        if len(which):
+            own = slice(which[0], None, sampling["stride"] // stride)
+            rows = jax.tree.map(lambda x, own=own: x[:, own], archive.read("draws", piece))
+            store.append(draws_last(rows))
+    if store.length != sampling["steps"] // sampling["stride"]:
+        raise ValueError(f"Some draws are missing from the checkpoint {archive.path}.")
+
+
+def _is_given(node: PyTree) -> bool:
+    """By the call that resumes, so that it need not be saved."""
+    return isinstance(node, Target | Program)

@@ -1,0 +1,167 @@
+"""Moments, ESS and R-hat of every step, from sums over consecutive batches of each chain.
+
+The means of the batches form a shorter chain with the same grand mean, so the usual estimator,
+applied to them, gives that mean's variance. Memory does not depend on the number of steps.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmc.diagnostics.columns import Array
+from jaxmc.diagnostics.health import Health, differences, judge
+from jaxmc.diagnostics.mixing import FEWEST_DRAWS, SplitChains, scale_reduction
+from jaxmc.diagnostics.suspects import suspect
+from jaxmc.parallel import thread_map
+
+_BATCHES_OF_ALL_CHAINS = 2**14
+_BATCHES_OF_ALL_ENTRIES = 2**24
+_BATCHES_PER_CHAIN = (24, 1024)
+_TILE = 2**16
+_LONG_COLUMN = 2**22
+_MANY_NUMBERS = 2**26
+
+
+class Frame(NamedTuple):
+    """For each entry, where and in what steps to measure it, so that float32 holds its powers."""
+
+    origin: Array
+    unit: Array
+
+    def measure(self, x: Array) -> Array:
+        """Of `(entry, chain)`."""
+        return (x - self.origin[:, None]) / self.unit[:, None]
+
+
+class Sums(NamedTuple):
+    """Of the powers of the measured entries."""
+
+    lower: Array  # `(batch, power, entry, chain)`, of the first and second.
+    higher: Array  # `(power, entry, chain)`, of the third and fourth.
+
+
+class Figures(NamedTuple):
+    """One for each entry."""
+
+    mean: Array
+    sd: Array
+    ess: Array
+    ess_sd: Array
+    rhat: Array
+    disagreement: Array
+    drift: Array
+    drift_ratio: Array
+
+    def health(self, batches: int, chains: int) -> Health:
+        with np.errstate(all="ignore"):
+            gap = np.spacing(abs(self.mean)) / self.sd
+        return judge([np.fmin(self.ess, self.ess_sd), *self[4:], gap], batches, chains)
+
+
+def frame_around(x: Array) -> Frame:
+    """From `(entry, chain)`."""
+    xp = x.__array_namespace__()
+    origin = x[:, 0] + (x - x[:, :1]).mean(1)  # Exact for a constant.
+    reach = abs(x - origin[:, None]).max(1)
+    return Frame(origin, xp.where(reach > 0, reach, xp.where(origin == 0, 1, abs(origin))))
+
+
+def batch_count(entries: int, chains: int) -> int:
+    """Few chains need more batches each for a precise ESS."""
+    total = min(_BATCHES_OF_ALL_CHAINS, _BATCHES_OF_ALL_ENTRIES // entries)
+    return int(np.clip(total // chains // 2 * 2, *_BATCHES_PER_CHAIN))
+
+
+def batch_size(steps: int, count: int) -> int:
+    """The least power of two with which `count` batches hold `steps`."""
+    return 1 << (-(-max(steps, 1) // count) - 1).bit_length()
+
+
+def whole_batches(count: int, steps: int) -> int:
+    return steps // batch_size(steps, count)
+
+
+def figures(frame: Frame, sums: Sums, steps: int) -> Figures:
+    xp, (count, _, _, chains) = sums.lower.__array_namespace__(), sums.lower.shape
+    size, whole, total = batch_size(steps, count), whole_batches(count, steps), steps * chains
+    first, second = sums.lower.sum(0).mean(-1) / steps
+    third, fourth = sums.higher.mean(-1) / steps
+    variance = xp.maximum(second - first**2, 0)
+    mean = frame.origin + frame.unit * first
+    sd = frame.unit * (variance * total / max(total - 1, 1)) ** 0.5
+    if whole < FEWEST_DRAWS:
+        return Figures(mean, sd, *[mean * math.nan] * 6)
+
+    def effective_size(split: SplitChains, of_steps: Array) -> Array:
+        time = size * split.total * (2 * split.length * chains) / split.ess() / of_steps
+        return total / xp.maximum(time, 1 / math.log10(total))
+
+    means, squares = (sums.lower[:whole, i].swapaxes(0, 1) / size for i in (0, 1))
+    squares -= 2 * first[:, None, None] * means
+    squares -= squares[:, :1, :1].copy()
+    kurtosis = fourth - 4 * first * third + 6 * first**2 * second - 3 * first**4
+    # The squares of a two-valued entry can be constant, and then their spread is all rounding.
+    of_squares = kurtosis - variance**2
+    ess_sd = effective_size(SplitChains(squares), xp.where(of_squares > 0, of_squares, math.nan))
+    split = SplitChains(means)
+    rhat = _split_rhat(sums.lower, round(steps / size / 2), size, steps)
+    return Figures(
+        mean, sd, effective_size(split, variance), ess_sd, rhat, *differences(split, variance**0.5)
+    )
+
+
+def odd_chains(sums: Sums, steps: int) -> Array:
+    """The masks of `suspect`; a chain that never moves is frozen in every entry."""
+    means = sums.lower[: whole_batches(len(sums.lower), steps), 0].swapaxes(0, 1)
+    stuck, frozen, duplicated = suspect(means)
+    frozen |= (means == means[:, :1]).all((0, 1))[:, None]
+    return means.__array_namespace__().stack([stuck, frozen, duplicated])
+
+
+def are_many(entries: int, draws: int) -> bool:
+    """Whether so many draws, of all chains together, are better checked by their batches."""
+    return draws > _LONG_COLUMN or entries * draws > _MANY_NUMBERS
+
+
+def examine_batches(leaves: list[np.ndarray]) -> Health:
+    """`health.examine` in one pass, with no copy of the draws."""
+    _, steps, chains = leaves[0].shape
+    count = batch_count(sum(map(len, leaves)), chains)
+    with np.errstate(all="ignore"):
+        each = [figures(*_sums_of(x, count), steps) for x in leaves if len(x)]
+    joined = Figures(*map(np.concatenate, zip(*each, strict=True)))
+    return joined.health(whole_batches(count, steps), chains)
+
+
+def _sums_of(columns: np.ndarray, count: int) -> tuple[Frame, Sums]:
+    (entries, steps, chains), dtype = columns.shape, np.result_type(columns, np.float32)
+    frame, size = frame_around(columns[:, -1].astype(dtype)), batch_size(steps, count)
+    sums = Sums(np.zeros((count, 2, entries, chains), dtype), np.zeros((2, entries, chains), dtype))
+    width = max(1, _TILE // (entries * size))
+
+    def add(first: int) -> None:
+        own = slice(first, first + width)
+        for batch, start in enumerate(range(0, steps, size)):
+            with np.errstate(all="ignore"):
+                x = np.subtract(
+                    columns[:, start : start + size, own].swapaxes(1, 2),
+                    frame.origin[:, None, None],
+                    order="C",
+                )
+                x /= frame.unit[:, None, None]
+                square = x * x
+                sums.lower[batch, :, :, own] = np.einsum("ecs->ec", x), np.vecdot(x, x)
+                sums.higher[:, :, own] += np.vecdot(square, x), np.vecdot(square, square)
+
+    thread_map(add, range(0, chains, width))
+    return frame, sums
+
+
+def _split_rhat(lower: Array, middle: int, size: int, steps: int) -> Array:
+    """With the chains cut between the two batches nearest their middle."""
+    xp, early = lower.__array_namespace__(), middle * size
+    halves = [lower[:middle].sum(0) / early, lower[middle:].sum(0) / (steps - early)]
+    means, squares = xp.concatenate(halves, axis=-1)
+    within = xp.maximum(squares - means**2, 0).mean(1) * steps / (steps - 2)
+    return scale_reduction(within, means.var(1, ddof=1), steps / 2)
