@@ -99,7 +99,9 @@ def top_k(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         values, which = top_k(x[among], count)
         return values, among[which]
     # On a CPU, XLA sorts everything for other types, or if it can simplify a use of the result.
-    return jax.lax.optimization_barrier(tuple(jax.lax.top_k(x, count)))
+    # One barrier for both results would crash JAX 0.10 on several devices.
+    values, indices = map(jax.lax.optimization_barrier, jax.lax.top_k(x, count))
+    return values, indices
 
 
 def light_jit(*static_argnames: str) -> Callable[[Function], Function]:

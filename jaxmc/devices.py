@@ -91,6 +91,11 @@ def padded(tree: PyTree, multiple: int, axis: int = -1) -> PyTree:
     return jax.tree.map(pad, tree)
 
 
+def every_nth(tree: PyTree, n: int) -> PyTree:
+    """Along the last axis. For a strided slice, XLA would gather all of it on every device."""
+    return tree if n == 1 else jax.tree.map(lambda x: x[..., np.arange(0, x.shape[-1], n)], tree)
+
+
 def place(tree: PyTree, mesh: Mesh | None, axis: int | None = None) -> PyTree:
     """Divided along `axis` if that comes out even, and otherwise whole on every device."""
     if mesh is None:

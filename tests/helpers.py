@@ -1,5 +1,10 @@
 """Targets that many tests share, so that each compiles once, and checks by Monte Carlo error."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,3 +75,30 @@ def autoregressive(seed, chains, draws, coefficient, shape=()):
     for t in range(1, draws):
         x[:, t] = coefficient * x[:, t - 1] + np.sqrt(1 - coefficient**2) * x[:, t]
     return x
+
+
+def python(*arguments, devices=1, **options):
+    """Another process, which can import the tests' modules."""
+    tests = Path(__file__).parent
+    paths = os.pathsep.join([str(tests), str(tests.parent)])
+    own = {"PYTHONPATH": paths, "JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(
+        command, env=os.environ | own, stdout=subprocess.PIPE, text=True, **options
+    )
+
+
+def output_of(process):
+    try:
+        output = process.communicate(timeout=900)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output
+
+
+def assert_identical(draws, expected):
+    """Bit for bit, with the same report."""
+    assert jax.tree.structure(draws) == jax.tree.structure(expected)
+    for x, y in zip(*map(jax.tree.leaves, (draws, expected)), strict=True):
+        np.testing.assert_array_equal(x, y, strict=True)

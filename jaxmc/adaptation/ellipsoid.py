@@ -6,6 +6,7 @@ shape, and the rate of success gives the size. It is Vihola's (2012) robust adap
 pooled over chains. It sees only the local density, so a block learns its conditional covariance.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -40,8 +41,9 @@ def learn(
 ) -> tuple[Diagonal | Dense, jax.Array, jax.Array]:
     """The next metric, how many rounds it has been about right, and whether that is enough."""
     size, wanted = len(trials.noise), goal.success
-    noise, success = trials.noise.reshape(size, -1), trials.success.ravel()
-    rate, count = success.mean(), len(success)
+    # Steps and chains stay apart, since devices could not share one axis of both.
+    noise, success, over_trials = *trials, partial(jnp.tensordot, precision="highest")
+    rate, count = success.mean(), success.size
     weights = (success - rate) / (count * rate + 1) * (-size / goal.response)
     variance = (weights**2).sum() + 1e-12  # Of each entry of `excess`.
     log_size = jnp.where(
@@ -52,7 +54,7 @@ def learn(
     calm = abs(log_size) < 0.1 + 3 / count**0.5
 
     # The whitened precision, scaled to a mean of one, less the identity.
-    own = matmul(noise**2, weights)
+    own = over_trials(noise**2, weights)
     own -= own.mean()
     calm &= abs(own).max() < 0.3 + 5 * jnp.sqrt(variance)
     own *= jnp.minimum(_TOLERATED_NOISE / variance / 2, 1)
@@ -61,7 +63,7 @@ def learn(
         improved = Diagonal(metric.scale * jnp.exp(log_size) * _width_ratio(own))
     else:
         identity = jnp.eye(size, dtype=noise.dtype)
-        shared = matmul(noise * weights[None], noise.T) * (1 - identity)
+        shared = over_trials(noise * weights[None], noise, ((1, 2), (1, 2))) * (1 - identity)
         calm &= (shared**2).sum() < 0.25 + variance * size * (1.2 * size + 6)
         shared *= jnp.minimum(_TOLERATED_NOISE / variance / size, 1)
         values, vectors = jnp.linalg.eigh(shared + jnp.diag(own))

@@ -14,6 +14,7 @@ from jaxmc.adaptation import trajectory
 from jaxmc.adaptation.metrics import Metric
 from jaxmc.adaptation.preconditioning import Evidence, improve_metric
 from jaxmc.adaptation.trajectory import Spread
+from jaxmc.devices import every_nth
 from jaxmc.trees import select
 
 MOST_STEPS = 512
@@ -118,7 +119,7 @@ def local_log_scales(metric: Metric, moves: Move) -> jax.Array:
     """
 
     def power(whiten: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-        return (whiten(x.reshape(len(x), -1)).reshape(x.shape) ** 2).sum(1)
+        return (jax.vmap(whiten, 1, 1)(x) ** 2).sum(1)
 
     ratio = power(metric.whiten, moves.change) / power(metric.force, moves.gradient_change)
     return jnp.clip(jnp.log(ratio) / 4, -_WIDEST_LOG_SCALE, _WIDEST_LOG_SCALE)
@@ -184,7 +185,7 @@ def _follow(old: jax.Array, seen: jax.Array, weight: jax.Array) -> tuple[jax.Arr
 def _evidence(moves: Move, is_part: bool) -> Evidence:
     size, steps, chains = moves.change.shape
     stride = -(-steps * chains // _MOST_MOVES)
-    change, gradient_change = moves.change[..., ::stride], moves.gradient_change[..., ::stride]
+    change, gradient_change = every_nth(moves[:2], stride)
     # Over several sweeps a block travels as far as its marginal allows. A single move shows its
     # conditional, a little too narrow.
     span, stretch = (1, 1.1) if is_part else (min(steps, _TRAVEL_STEPS), 1)

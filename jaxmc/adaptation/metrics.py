@@ -5,12 +5,15 @@ so rounding in an ill-conditioned metric costs speed but never correctness. Each
 vector, or a matrix of them as columns.
 """
 
+from functools import partial
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from jaxmc.trees import pytree
+
+_MOST_SOLVED = 8192
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -55,7 +58,11 @@ class Dense:
         return matmul(self.factor.T, gradient)
 
     def whiten(self, moves: jax.Array) -> jax.Array:
-        return jax.lax.linalg.triangular_solve(self.factor, moves, left_side=True, lower=True)
+        solve = partial(jax.lax.linalg.triangular_solve, self.factor, left_side=True, lower=True)
+        if moves.size <= _MOST_SOLVED * len(moves):
+            return solve(moves)
+        # Devices can share the columns of a product, and not those of a solve.
+        return matmul(solve(jnp.eye(len(moves), dtype=moves.dtype)), moves)
 
 
 @pytree

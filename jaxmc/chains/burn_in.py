@@ -4,12 +4,13 @@ Memory is one snapshot of the chains, however long warm-up lasts.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxmc.trees import PyTree
+from jaxmc.trees import PyTree, select
 
 _PATIENCE_ROUNDS = 10
 _NEGLIGIBLE_LOG_MASS = 15.0
@@ -77,12 +78,13 @@ def watch_climb(
     gain = mass - climb.mass
     noise = jnp.exp(jnp.log(abs(gain) + 1e-3).mean(where=moved & jnp.isfinite(gain)))
     margin = _NEGLIGIBLE_LOG_MASS + _VOLUME_DOUBT * size + 7 * noise
-    best = jnp.argmax(jnp.where(moved, mass, -jnp.inf))
-    gap = mass[best] - mass
+    # Indexing would bring every chain's figure to every device.
+    best = jnp.arange(len(mass)) == jnp.argmax(jnp.where(moved, mass, -jnp.inf))
+    gap = mass.sum(where=best) - mass
     light = gap > margin
     # Volumes are underestimated where a mode has another shape than the metric expects, so
     # chains that stand as high as the best are doubted only if they are rare.
-    behind = light & ((height[best] - height > margin) | (light.mean() <= _RARE))
+    behind = light & ((height.sum(where=best) - height > margin) | (light.mean() <= _RARE))
 
     # Counting who rose keeps one chain's leap from hiding or faking a trend.
     rose = jnp.where(heights <= climb.heights, jnp.sign(heights - climb.heights), 1)
@@ -99,22 +101,58 @@ def watch_climb(
     return Climb(heights, mass, jnp.where(lost, 0, strikes), arrived), lost & fit.any(), fit
 
 
+def restart(states: PyTree, lost: jax.Array, fit: jax.Array, devices: int) -> PyTree:
+    """Give each lost chain the state of the nearest fit one before it. Its key stays its own.
+
+    That is on its own device, or is the last fit one of another: only those are exchanged.
+    """
+    if devices == 1 or len(lost) % devices:
+        nearest = _last_true(fit)
+        source = jnp.where(nearest < 0, nearest[-1], nearest)
+        return jax.tree.map(
+            partial(_take, at=jnp.where(lost, source, jnp.arange(len(lost)))), states
+        )
+    shape = devices, -1
+    lost, nearest = lost.reshape(shape), _last_true(fit.reshape(shape))
+    within = jnp.where(lost, jnp.maximum(nearest, 0), jnp.arange(lost.shape[1]))
+    earlier = jnp.roll(_last_true(nearest[:, -1] >= 0), 1)
+    earlier = jnp.where(earlier < 0, earlier.max(), earlier)
+
+    def of_leaf(x: jax.Array) -> jax.Array:
+        rows = x.reshape(*x.shape[:-1], *lost.shape)
+        take = jax.vmap(_take, (-2, 0), -2)
+        others = take(rows, nearest[:, -1:])[..., earlier, :]
+        others = jnp.broadcast_to(others, rows.shape)
+        return select(lost & (nearest < 0), others, take(rows, within)).reshape(x.shape)
+
+    return jax.tree.map(of_leaf, states)
+
+
+def _take(x: jax.Array, at: jax.Array) -> jax.Array:
+    return x.at[..., at].get(mode="promise_in_bounds")
+
+
+def _last_true(mask: jax.Array) -> jax.Array:
+    """Up to each place along the last axis; -1 if there is none."""
+    return jax.lax.cummax(jnp.where(mask, jnp.arange(mask.shape[-1]), -1), mask.ndim - 1)
+
+
 def watch_drift(drift: Drift, now: jax.Array, arrived: jax.Array) -> Drift:
     """Stationary: since the snapshot chains forgot their place, and kept their mean and spread.
 
     The snapshot is renewed at doubling times, so the test looks as far back as a slow kernel needs.
     """
-    both = jnp.stack([drift.snapshot, now]).reshape(2, len(now), -1)
-    both = both - both.mean((0, 2), keepdims=True)
-    count = both.shape[2]
+    both = jnp.stack([drift.snapshot, now])
+    both = both - both.mean((0, 2, 3), keepdims=True)
+    count, pooled = now[0].size, (-2, -1)
     tolerance = math.sqrt(2 * math.log(len(now)) + 10) / math.sqrt(count)
 
     def rms(x: jax.Array) -> jax.Array:
-        return jnp.sqrt((x**2).mean(-1))
+        return jnp.sqrt((x**2).mean(pooled))
 
     changes = jnp.stack([both[1] - both[0], abs(both[1]) - abs(both[0])])
-    moved = abs(changes.mean(-1)) > min(max(tolerance, 0.01), 0.9) * rms(changes)
-    correlation = (both[0] * both[1]).mean(-1) / (rms(both[0]) * rms(both[1]))
+    moved = abs(changes.mean(pooled)) > min(max(tolerance, 0.01), 0.9) * rms(changes)
+    correlation = (both[0] * both[1]).mean(pooled) / (rms(both[0]) * rms(both[1]))
     remembers = correlation > min(max(tolerance, 0.1), 0.9)
 
     rounds = jnp.where(arrived, drift.rounds + 1, 0)

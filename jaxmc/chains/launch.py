@@ -67,7 +67,7 @@ def launch(
 
     shapes, count = kernel.target.space.shapes, chain_count(kernel.target, init, num_chains, mesh)
     plan, keep = rounds.make_plan(kernel, count, num_warmup, mesh), keep_of(keep, shapes)
-    require_room(request, count, shapes, keep, mesh)
+    require_room(request, count, shapes, keep, mesh, plan.round_length)
     starts = given_starts(key, kernel.target, init, count)
     if kernel.updates is None:  # It holds users' functions.
         kernel = kernel.freeze(jax.eval_shape(lambda position: kernel.init(position), shapes))

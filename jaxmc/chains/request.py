@@ -23,8 +23,10 @@ MOST_STEPS = 2**30 - 1  # Per chain.
 _STEPS_PER_EFFECTIVE_DRAW = 1000
 _SMALLEST_BUDGET = 2000
 _STATISTICS_BYTES = 13
-_WORKING_POSITIONS = 40  # What a chain needs for itself, in copies of its position.
-_LEDGER_COPIES = 8
+# What a chain needs for itself, in copies of its position.
+_WORKING_COPIES = 20
+_COPIES_PER_STEP_OF_ROUND = 5
+_COPIES_PER_BATCH = 8
 
 
 class Request(NamedTuple):
@@ -59,7 +61,12 @@ def request_of(num_draws: Any, ess: Any, max_steps: Any, thin: Any) -> Request:
 
 
 def require_room(
-    request: Request, num_chains: int, position: PyTree, keep: Keep | None, mesh: Mesh | None
+    request: Request,
+    num_chains: int,
+    position: PyTree,
+    keep: Keep | None,
+    mesh: Mesh | None,
+    round_length: int = 0,
 ) -> None:
     """Of a run to an ESS, only the least that it could take is known."""
     thin, kept = max(request.thin, 1), position if keep is None else keep.shapes
@@ -67,10 +74,10 @@ def require_room(
     rows = (request.num_draws or -(-fewest // thin)) if jax.tree.leaves(kept) else 0
     size = float(num_chains * rows * (memory.byte_count(kept) + _STATISTICS_BYTES))
     if on_cpu():
-        copies = _WORKING_POSITIONS
+        copies = _WORKING_COPIES + _COPIES_PER_STEP_OF_ROUND * round_length
         if request.is_tracked(keep):
             entries = max(1, sum(x.size for x in jax.tree.leaves((position, kept))))
-            copies += _LEDGER_COPIES * batch_count(entries, num_chains)
+            copies = max(copies, _COPIES_PER_BATCH * batch_count(entries, num_chains))
         share = 1 if mesh is None else len(mesh.local_devices) / device_count(mesh)
         size += share * num_chains * copies * memory.byte_count(position)
     if not fits_on_all(size, None if is_staged(()) else mesh):

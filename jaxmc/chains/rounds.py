@@ -16,7 +16,7 @@ from jaxmc.chains.runner import Runner, advance_on
 from jaxmc.chains.stepping import Chains, Record
 from jaxmc.chains.survey import Survey
 from jaxmc.compilation import light_jit
-from jaxmc.devices import place
+from jaxmc.devices import device_count, place
 from jaxmc.failure import whole_number
 from jaxmc.kernels.base import Kernel, visible
 from jaxmc.trees import PyTree, select
@@ -149,7 +149,7 @@ def close_round(state: Warmup, record: Record, *, plan: Plan) -> Warmup:
     kernel, states, memory, settled = kernel.tune(states, state.memory, record.signals, arrived)
     seen = state.survey
     if watched:
-        states, seen = _restart((states, seen), lost, fit)
+        states, seen = burn_in.restart((states, seen), lost, fit, device_count(plan.mesh))
         settled &= ~lost.any() & (climb.strikes.mean() < 0.01)
     # Chains that hold different values have different conditionals, and cannot be compared.
     drift = burn_in.watch_drift(state.drift, 0 * free if holds_some else free, arrived)
@@ -163,15 +163,6 @@ def _surveyed(state: Warmup, chains: Chains, mesh: Mesh | None) -> Warmup:
     if seen is not None:
         seen = survey.survey(state.kernel, visible(chains.states)[0], chains.keys, seen, mesh)
     return state._replace(chains=chains, survey=seen)
-
-
-def _restart(states: Any, lost: jax.Array, fit: jax.Array) -> Any:
-    """Give each lost chain the state of the nearest fit one before it. Its key stays its own."""
-    index = jnp.arange(len(lost))
-    marked = jnp.where(fit, index, -1)
-    donor = jax.lax.cummax(marked)
-    source = jnp.where(lost, jnp.where(donor < 0, marked.max(), donor), index)
-    return jax.tree.map(lambda x: x.at[..., source].get(mode="promise_in_bounds"), states)
 
 
 def _coordinates(kernel: Kernel, position: PyTree) -> jax.Array:

@@ -1,7 +1,7 @@
 """Moments, ESS and R-hat of every step, from sums over consecutive batches of each chain.
 
-The means of the batches form a shorter chain with the same grand mean, so the usual estimator,
-applied to them, gives that mean's variance. Memory does not depend on the number of steps.
+The means of the batches form a shorter chain with the same grand mean, so the sum of their
+autocovariances gives that mean's variance. Memory does not depend on the number of steps.
 """
 
 import math
@@ -11,13 +11,21 @@ import numpy as np
 
 from jaxmc.diagnostics.columns import Array
 from jaxmc.diagnostics.health import Health, differences, judge
-from jaxmc.diagnostics.mixing import FEWEST_DRAWS, SplitChains, scale_reduction
+from jaxmc.diagnostics.mixing import (
+    FEWEST_DRAWS,
+    SplitChains,
+    autocovariance,
+    monotone_sequence,
+    scale_reduction,
+)
 from jaxmc.diagnostics.suspects import suspect
 from jaxmc.parallel import thread_map
 
 _BATCHES_OF_ALL_CHAINS = 2**14
 _BATCHES_OF_ALL_ENTRIES = 2**24
 _BATCHES_PER_CHAIN = (24, 1024)
+_FEW_BATCHES = 32  # Their lags need no FFT, which devices cannot share.
+_ROUNDING = 1e-5
 _TILE = 2**16
 _LONG_COLUMN = 2**22
 _MANY_NUMBERS = 2**26
@@ -93,22 +101,21 @@ def figures(frame: Frame, sums: Sums, steps: int) -> Figures:
     if whole < FEWEST_DRAWS:
         return Figures(mean, sd, *[mean * math.nan] * 6)
 
-    def effective_size(split: SplitChains, of_steps: Array) -> Array:
-        time = size * split.total * (2 * split.length * chains) / split.ess() / of_steps
+    def effective_size(of_batches: Array, of_steps: Array) -> Array:
+        """From the means of the batches, and the variance of single steps."""
+        time = size * _long_run_variance(of_batches) / xp.where(of_steps > 0, of_steps, math.nan)
         return total / xp.maximum(time, 1 / math.log10(total))
 
     means, squares = (sums.lower[:whole, i].swapaxes(0, 1) / size for i in (0, 1))
     squares -= 2 * first[:, None, None] * means
-    squares -= squares[:, :1, :1].copy()
-    kurtosis = fourth - 4 * first * third + 6 * first**2 * second - 3 * first**4
+    central_fourth = fourth - 4 * first * third + 6 * first**2 * second - 3 * first**4
     # The squares of a two-valued entry can be constant, and then their spread is all rounding.
-    of_squares = kurtosis - variance**2
-    ess_sd = effective_size(SplitChains(squares), xp.where(of_squares > 0, of_squares, math.nan))
-    split = SplitChains(means)
+    spread = central_fourth - variance**2
+    ess_sd = effective_size(squares, spread * (spread > _ROUNDING * fourth))
+    del squares
+    ess = effective_size(means, variance)
     rhat = _split_rhat(sums.lower, round(steps / size / 2), size, steps)
-    return Figures(
-        mean, sd, effective_size(split, variance), ess_sd, rhat, *differences(split, variance**0.5)
-    )
+    return Figures(mean, sd, ess, ess_sd, rhat, *differences(SplitChains(means), variance**0.5))
 
 
 def odd_chains(sums: Sums, steps: int) -> Array:
@@ -156,6 +163,22 @@ def _sums_of(columns: np.ndarray, count: int) -> tuple[Frame, Sums]:
 
     thread_map(add, range(0, chains, width))
     return frame, sums
+
+
+def _long_run_variance(x: Array) -> Array:
+    """The variance of the mean of `(entry, batch, chain)`, times their number.
+
+    The lags are about the grand mean. About each chain's own, so few batches would bias them.
+    """
+    xp, (_, count, chains) = x.__array_namespace__(), x.shape
+    x = x - x.mean(2).mean(1)[:, None, None]
+    if count > _FEW_BATCHES:
+        covariance = autocovariance(x[:, None])
+    else:
+        products = [xp.vecdot(x[:, lag:], x[:, : count - lag]).sum(1) for lag in range(count)]
+        covariance = xp.stack(products, 1) / (count * chains)
+    rho = xp.pad(covariance / covariance[:, :1], ((0, 0), (0, 2 + count % 2)))
+    return covariance[:, 0] * (monotone_sequence(rho)[0].sum(1) - 1)
 
 
 def _split_rhat(lower: Array, middle: int, size: int, steps: int) -> Array:

@@ -80,16 +80,10 @@ class SplitChains:
         return time
 
     def _sum_lags(self, covariance: Array, which: Array) -> tuple[Array, Array]:
-        """Geyer's (1992) initial monotone sequence, and whether it ended within these lags."""
+        """The autocorrelation time, and whether its sum ended within these lags."""
         xp = self.xp
         rho = 1 - (self.within[which, None] - covariance) / self.total[which, None]
-        even = xp.concatenate([xp.ones_like(rho[:, :1]), rho[:, 2::2]], axis=1)
-        pairs = even + rho[:, 1::2]
-        monotone = _running_minimum(pairs)
-        last = xp.sum(monotone[:, :-1] > 0, axis=1, keepdims=True)
-        index = xp.arange(pairs.shape[1])
-        tail = xp.where((even > 0) | (pairs >= 0), even, 0)
-        terms = xp.where(index < last, 2 * monotone, xp.where(index == last, tail, 0))
+        terms, pairs, monotone = monotone_sequence(rho)
         time = terms.sum(1) - 1
         if self._is_scored:
             # Once the lags are down to their noise, the lowest stands for all later ones. Its
@@ -98,6 +92,19 @@ class SplitChains:
             rest = time - (terms * (floor & self._mixed[:, None])).sum(1)
             time = moving_as(time, rest * detached(xp.where(2 * rest > time, time / rest, 1)))
         return xp.where(xp.isnan(pairs[:, 0]), xp.nan, time), ~(monotone[:, -1] > 0)
+
+
+def monotone_sequence(rho: Array) -> tuple[Array, Array, Array]:
+    """Geyer's (1992), from an even number of lags: terms whose sum is one more than the
+    autocorrelation time; the sums of the pairs of lags; and their running minimum."""
+    xp = rho.__array_namespace__()
+    even = xp.concatenate([xp.ones_like(rho[:, :1]), rho[:, 2::2]], axis=1)
+    pairs = even + rho[:, 1::2]
+    monotone = _running_minimum(pairs)
+    last = xp.sum(monotone[:, :-1] > 0, axis=1, keepdims=True)
+    index = xp.arange(pairs.shape[1])
+    tail = xp.where((even > 0) | (pairs >= 0), even, 0)
+    return xp.where(index < last, 2 * monotone, xp.where(index == last, tail, 0)), pairs, monotone
 
 
 def scale_reduction(within: Array, between: Array, length: float) -> Array:
