@@ -3,6 +3,7 @@
 import operator
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 _MOST_DRAWS = 2**30
@@ -43,6 +44,12 @@ def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}.")
     return value
+
+
+def local_path(path: Any) -> Path:
+    if "://" in str(path):
+        raise ValueError(f"{path} is not on a file system. Mount it, and give its path there.")
+    return Path(path).expanduser().resolve()
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:

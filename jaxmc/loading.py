@@ -6,7 +6,6 @@ a new `encoding.FORMAT_VERSION`, and a maker here that takes the old fields.
 
 import zipfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from jaxmc.draws.resampling import Resampled
 from jaxmc.draws.reweighting import Reweighted
 from jaxmc.draws.running import Overall, RunningReport
 from jaxmc.encoding import decode
+from jaxmc.failure import local_path
 from jaxmc.integrate.abc import Simulation
 from jaxmc.integrate.importance import Importance
 from jaxmc.integrate.quadrature import accuracy, axes, report, rules, sweep
@@ -50,7 +50,7 @@ _MAKERS["Target"] = Target.without_density
 
 def load(path: Any) -> Draws:
     """The draws that `draws.save(path)` wrote, or those so far in a `checkpoint=` directory."""
-    path = Path(path)
+    path = local_path(path)
     if path.is_dir():
         return draws_so_far(path)
     with path.open("rb") as file:

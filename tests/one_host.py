@@ -22,7 +22,7 @@ target = gaussian([1, 2, 3], np.diag([0.1, 1, 10]))
 checkpoint.SECONDS_BETWEEN_SAVES = (0, 0)
 
 results = {"converged": mc.sample(KEY, target, num_chains=101, ess=30_000, mesh=mesh)}
-options = {"num_chains": 64, "thin": 4, "mesh": mesh}
+options = {"num_chains": 1024, "thin": 4, "mesh": mesh}
 results["thinned"] = mc.sample(KEY, target, num_draws=100, **options)
 mc.sample(KEY, target, num_draws=50, checkpoint=directory / "run", **options)
 resumed = mc.sample(KEY, target, num_draws=100, checkpoint=directory / "run", **options)

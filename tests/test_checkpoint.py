@@ -42,7 +42,8 @@ def press_ctrl_c(monkeypatch, label, number):
 
     def pressing(self, steps):
         if self.label == label and next(count) == number:
-            os.kill(os.getpid(), signal.SIGINT)
+            for _ in range(2):
+                os.kill(os.getpid(), signal.SIGINT)
         update(self, steps)
 
     monkeypatch.setattr(Progress, "update", pressing)
@@ -114,6 +115,7 @@ def test_a_finished_run_is_read_back_or_extended_with_no_warm_up(tmp_path, monke
 
 
 def test_a_save_writes_only_the_new_draws(tmp_path):
+    tmp_path /= "a [run] 100%20 é#?"
     mc.sample(KEY, TARGET, num_draws=2000, checkpoint=tmp_path)
     before = contents(tmp_path)
     mc.sample(KEY, TARGET, num_draws=2020, checkpoint=tmp_path)
@@ -156,6 +158,8 @@ def test_a_path_is_claimed_before_anything_compiles(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="holds other files"):
         mc.sample(KEY, TARGET, checkpoint=tmp_path)
     assert contents(tmp_path) == {tmp_path / "notes": b"mine"}
+    with pytest.raises(ValueError, match="not on a file system"):
+        mc.sample(KEY, TARGET, checkpoint="store://bucket/run")
     with Archive(tmp_path / "run"), pytest.raises(ValueError, match="Another run is using"):
         mc.sample(KEY, TARGET, checkpoint=tmp_path / "run")
     with pytest.raises(ValueError, match="cannot stop to save"):

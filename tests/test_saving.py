@@ -146,6 +146,8 @@ def test_other_damaged_and_newer_files_are_refused(tmp_path, monkeypatch):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="damaged, or was not written by"):
             mc.load(path)
+    with pytest.raises(ValueError, match="not an ordinary file"):
+        draws.save(tmp_path)
     with pytest.raises(ValueError, match="not a checkpoint"):
         mc.load(tmp_path)
     with monkeypatch.context() as patch:

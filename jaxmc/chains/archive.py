@@ -1,5 +1,6 @@
 """A directory of trees, each of which Orbax writes whole or not at all."""
 
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ from jaxmc.devices import is_local, of_all_hosts, spans_hosts
 from jaxmc.diagnostics.batches import Frame
 from jaxmc.draws.chains import ChainReport
 from jaxmc.encoding import decode, encode
+from jaxmc.failure import local_path
 from jaxmc.trees import PyTree
 
 MARKER = "jaxmc-checkpoint"
@@ -30,7 +32,7 @@ class Archive:
         except ImportError as error:
             error.add_note('Checkpoints need Orbax: pip install "jaxmc[checkpoint]".')
             raise
-        self.path, self.mesh, self._orbax = Path(path).resolve(), mesh, orbax.checkpoint
+        self.path, self.mesh, self._orbax = local_path(path), mesh, orbax.checkpoint
         devices = mesh.devices.flat if mesh is not None else jax.local_devices()
         hosts = {device.process_index for device in devices}
         self._is_first = min(hosts) == jax.process_index()
@@ -40,10 +42,12 @@ class Archive:
             active_processes=hosts if len(hosts) < jax.process_count() else None,
             barrier_sync_key_prefix=f"jaxmc{min(hosts)}",
         )
-        # Draws hardly compress, and trying takes seven times as long.
+        # Draws hardly compress, and trying takes seven times as long. The OCDBT layout reads
+        # the path as a URL, and with a # or % in it would write somewhere else.
         handler = orbax.checkpoint.PyTreeCheckpointHandler(
-            use_compression=False, multiprocessing_options=options
+            use_compression=False, use_ocdbt=False, multiprocessing_options=options
         )
+        logging.getLogger("absl").addFilter(_is_news)
         self._checkpointer = orbax.checkpoint.Checkpointer(handler, multiprocessing_options=options)
 
     def __enter__(self) -> "Archive":
@@ -104,3 +108,8 @@ class Archive:
         except BlockingIOError:
             self._claim.close()
             raise ValueError(f"Another run is using the checkpoint {self.path}.") from None
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns at every save that there is no OCDBT to merge."""
+    return "Skipping merge of OCDBT" not in str(record.msg)

@@ -137,7 +137,7 @@ def draws_so_far(path: Path) -> Draws:
     _read_draws(archive, sampling, store)
     report, overall = replace(sampling["report"], interrupted=not sampling["finished"]), None
     if sampling["account"] is not None:
-        report, overall = tracking.summarize(sampling["account"], sampling["steps"], report)
+        report, overall = tracking.summarize(sampling["account"], sampling["steps"], report, None)
     return as_draws(store, report, overall, sampling["hides_parameters"], None)
 
 

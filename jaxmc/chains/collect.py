@@ -113,7 +113,8 @@ class Collector:
             return self.report, None
         if self._summaries is None or self._summaries[0] != self.steps:
             account = tracking.account_of(self.kernel, self.chains.states)
-            self._summaries = self.steps, *tracking.summarize(account, self.steps, self.report)
+            found = tracking.summarize(account, self.steps, self.report, self.runner.mesh)
+            self._summaries = self.steps, *found
         return replace(self._summaries[1], **vars(self.report)), self._summaries[2]
 
     def _draw(self, steps: int) -> int:

@@ -52,7 +52,7 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         return found
     # Another JAX may trace the same functions differently. Then their values alone must speak.
     is_same = old["functions"] == new["functions"] or (old["jax"] != new["jax"] and old["heights"])
-    if is_same and np.allclose(old["heights"], new["heights"], rtol=1e-5, atol=1e-5):
+    if is_same and np.allclose(old["heights"], new["heights"], rtol=1e-4, atol=1e-5):
         return []
     return ["the model's or the kernel's functions, or values that they close over"]
 

@@ -2,26 +2,30 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_ONE_PRESS_SECONDS = 1.0  # Keys repeat, and launchers pass the signal on a second time.
+
 
 @contextmanager
 def deferred_interrupt(wanted: bool) -> Iterator[Callable[[], bool]]:
-    """Gives a test of whether Ctrl-C was pressed. A second press acts at once, as usual."""
-    pressed, usual = threading.Event(), signal.default_int_handler
+    """Gives a test of whether Ctrl-C was pressed. A later press acts at once, as usual."""
+    presses: list[float] = []
 
     def note(*_: Any) -> None:
-        pressed.set()
-        signal.signal(signal.SIGINT, usual)
+        presses.append(time.monotonic())
+        if presses[-1] - presses[0] > _ONE_PRESS_SECONDS:
+            raise KeyboardInterrupt
 
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if not (wanted and on_main_thread and signal.getsignal(signal.SIGINT) is usual):
-        yield pressed.is_set
-        return
-    signal.signal(signal.SIGINT, note)
+    wanted &= threading.current_thread() is threading.main_thread()
+    wanted &= signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if wanted:
+        signal.signal(signal.SIGINT, note)
     try:
-        yield pressed.is_set
+        yield lambda: bool(presses)
     finally:
-        signal.signal(signal.SIGINT, usual)
+        if wanted:
+            signal.signal(signal.SIGINT, signal.default_int_handler)

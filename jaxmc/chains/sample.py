@@ -170,5 +170,6 @@ def _draw_tracked(
     )
     values, stats = jax.tree.map(lambda x: x[:, :rows], draws_first(record[:2]))
     report = replace(report, thin=thin, divergences=record.divergences.sum())
-    report, overall = tracking.summarize(tracking.account_of(tracked, chains.states), steps, report)
+    account = tracking.account_of(tracked, chains.states)
+    report, overall = tracking.summarize(account, steps, report, mesh)
     return Draws(values, stats, report, None if keep is None else {}, overall=overall)

@@ -141,6 +141,11 @@ class _Session:
                     break
             if checkpoint is not None:
                 save(finished=checkup is not None)
+            return self._result(checkup)
+
+    def _result(self, checkup: Checkup | None) -> Draws:
+        """With no last checkup, the run was interrupted."""
+        collector = self.collector
         if checkup is None:
             if not (collector.store.length or self.request.is_tracked(self.keep)):
                 raise KeyboardInterrupt

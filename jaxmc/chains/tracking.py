@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxmc.chains.stepping import Chains
 from jaxmc.compilation import array_settings, is_staged
-from jaxmc.devices import is_local, to_host
+from jaxmc.devices import device_count, is_local, spread, to_host
 from jaxmc.diagnostics import batches
 from jaxmc.diagnostics.batches import Figures, Frame, Sums
 from jaxmc.diagnostics.columns import Array
@@ -22,6 +23,8 @@ from jaxmc.model.data import is_list_of_numbers
 from jaxmc.model.program import Program, trace
 from jaxmc.model.target import Target
 from jaxmc.trees import Key, PyTree, pytree, static
+
+_ENOUGH_TO_COMPARE = 256
 
 
 @pytree
@@ -166,14 +169,16 @@ def account_of(tracked: Tracked, state: Tracking) -> Account:
     return Account(tracked.frame, state.ledger, log_densities(state.stats), shapes)
 
 
-def summarize(account: Account, steps: int, report: ChainReport) -> tuple[RunningReport, Overall]:
+def summarize(
+    account: Account, steps: int, report: ChainReport, mesh: Mesh | None
+) -> tuple[RunningReport, Overall]:
     if is_staged(account):
-        figures, odd, heights = _digest(account, steps)
+        figures, odd, heights = _digest(account, steps, mesh)
     elif is_local(account):
         with np.errstate(all="ignore"):
-            figures, odd, heights = _digest(to_host(account), steps)
+            figures, odd, heights = _digest(to_host(account), steps, None)
     else:  # The sums of very many chains stay on their devices.
-        figures, odd, heights = to_host(_digest_on_devices(account, steps))
+        figures, odd, heights = to_host(digest_on_devices(account, steps, mesh))
     count = sum(np.prod(x.shape[:-1], dtype=int) for x in jax.tree.leaves(account.shapes[0]))
 
     def as_trees(row: Array) -> tuple[PyTree, PyTree]:
@@ -202,10 +207,13 @@ def summarize(account: Account, steps: int, report: ChainReport) -> tuple[Runnin
 
 
 @array_settings()
-def _digest(account: Account, steps: int) -> tuple[Figures, Array, list[Array]]:
+def _digest(account: Account, steps: int, mesh: Mesh | None) -> tuple[Figures, Array, list[Array]]:
     sums = Sums(account.ledger.lower, account.ledger.higher + account.ledger.current[2:])
     figures = batches.figures(account.frame, sums, steps)
-    return figures, batches.odd_chains(sums, steps), account.log_densities
+    # A device with so many chains can tell the odd ones without the others'.
+    among = mesh if sums.lower.shape[-1] >= _ENOUGH_TO_COMPARE * device_count(mesh) else None
+    odd = spread(lambda _, own: batches.odd_chains(own, steps).swapaxes(1, 2), among)((), sums)
+    return figures, odd.swapaxes(1, 2), account.log_densities
 
 
-_digest_on_devices = jax.jit(_digest, static_argnums=1)
+digest_on_devices = jax.jit(_digest, static_argnums=(1, 2))

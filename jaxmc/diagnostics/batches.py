@@ -185,6 +185,6 @@ def _split_rhat(lower: Array, middle: int, size: int, steps: int) -> Array:
     """With the chains cut between the two batches nearest their middle."""
     xp, early = lower.__array_namespace__(), middle * size
     halves = [lower[:middle].sum(0) / early, lower[middle:].sum(0) / (steps - early)]
-    means, squares = xp.concatenate(halves, axis=-1)
-    within = xp.maximum(squares - means**2, 0).mean(1) * steps / (steps - 2)
-    return scale_reduction(within, means.var(1, ddof=1), steps / 2)
+    means, squares = xp.stack(halves, axis=2)
+    within = xp.maximum(squares - means**2, 0).mean((1, 2)) * steps / (steps - 2)
+    return scale_reduction(within, means.var((1, 2), ddof=1), steps / 2)
