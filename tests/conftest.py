@@ -9,6 +9,8 @@ from jaxmc.compilation import make_room
 # Tracing makes many short-lived objects, and each full collection walks all of JAX's caches.
 gc.set_threshold(100_000, 20, 100)
 
+collect_ignore = ["on_four_devices.py", "one_host.py"]  # They need processes of their own.
+
 
 @pytest.fixture(autouse=True)
 def _room_to_compile():

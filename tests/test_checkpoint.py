@@ -4,7 +4,9 @@ import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -112,6 +114,27 @@ def test_a_finished_run_is_read_back_or_extended_with_no_warm_up(tmp_path, monke
         mc.sample(KEY, TARGET, num_draws=100, checkpoint=tmp_path)
     with pytest.raises(ValueError, match=r"straight from mc\.sample"):
         first.map(lambda p: p["x"]).extend(num_draws=1)
+
+
+class Keyed(NamedTuple):
+    position: jax.Array
+    key: jax.Array
+
+
+class OwnStream:
+    def init(self, position):
+        return Keyed(position, jax.random.key(1))
+
+    def __call__(self, key, state):
+        kept, own = jax.random.split(state.key)
+        return Keyed(jax.random.normal(key) + jax.random.normal(own), kept)
+
+
+@pytest.mark.filterwarnings("ignore::jaxmc.InferenceWarning")
+def test_a_users_state_is_saved_whole(tmp_path):
+    run = partial(mc.sample, KEY, OwnStream(), init=0.0, num_chains=4, num_warmup=5)
+    run(num_draws=20, checkpoint=tmp_path)
+    assert_identical(run(num_draws=40, checkpoint=tmp_path), run(num_draws=40))
 
 
 def test_a_save_writes_only_the_new_draws(tmp_path):

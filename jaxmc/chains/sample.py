@@ -15,11 +15,11 @@ from jaxmc.chains.archive import Archive
 from jaxmc.chains.checkpoint import Checkpoint
 from jaxmc.chains.differentiate import posterior_scores
 from jaxmc.chains.drivers import draw_staged, new_report
+from jaxmc.chains.host_run import sample_on_host
 from jaxmc.chains.identity import identity_of, require_same_on_all_hosts
 from jaxmc.chains.launch import Launch, launch
 from jaxmc.chains.request import Request, request_of
 from jaxmc.chains.runner import advance_on
-from jaxmc.chains.session import sample_on_host
 from jaxmc.chains.stepping import Chains
 from jaxmc.chains.tracking import Keep
 from jaxmc.compilation import is_staged

@@ -13,7 +13,7 @@ from jaxmc.model.block import select_block
 from jaxmc.model.data import is_list_of_numbers
 from jaxmc.model.program import trace
 from jaxmc.randomness import key_shape
-from jaxmc.trees import Key, PyTree, pytree, static
+from jaxmc.trees import Key, PyTree, is_typed_key, pytree, static
 
 
 class Opaque:
@@ -59,7 +59,9 @@ class UserKernel(Kernel):
                 f"in a {type(state).__name__} and returned {layout(returned)[1]} "
                 f"in a {type(returned).__name__}."
             )
-        return jax.tree.map(lambda x, like: x.astype(like.dtype), state, returned)
+        return jax.tree.map(
+            lambda x, like: x if is_typed_key(x) else x.astype(like.dtype), state, returned
+        )
 
     def apply(self, key: Key, state: Any) -> Any:
         result = self.user(key, state)

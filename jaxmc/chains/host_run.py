@@ -51,12 +51,12 @@ def sample_on_host(
         thin=max(request.thin, 1),
     )
     collector = Collector(runner, kernel, chains, report if saved is None else saved["report"])
-    session = _Session(start._replace(state=state), collector, request, progress)
+    run = _HostRun(start._replace(state=state), collector, request, progress)
     if checkpoint is not None and saved is not None:
-        session.resume(saved["steps"], checkpoint.read_draws)
+        run.resume(saved["steps"], checkpoint.read_draws)
         if Request(*saved["request"]) == request:
-            session.outlook = Outlook(*saved["outlook"])
-    return session.finish(checkpoint)
+            run.outlook = Outlook(*saved["outlook"])
+    return run.finish(checkpoint)
 
 
 def _warm_up(
@@ -78,7 +78,7 @@ def _warm_up(
     return state
 
 
-class _Session:
+class _HostRun:
     def __init__(
         self, start: Launch, collector: Collector, request: Request, progress: bool | None
     ) -> None:
@@ -158,9 +158,9 @@ class _Session:
         return draws.drawn_from(self.target, self.extend)
 
     def extend(self, draws: Draws, num_draws: Any, ess: Any) -> Draws:
-        """This session stays as it is, so that the same draws can be extended again."""
-        session, request, steps = copy.copy(self), self.request, self.collector.steps
-        session.collector = copy.copy(self.collector)
+        """This run stays as it is, so that the same draws can be extended again."""
+        run, request, steps = copy.copy(self), self.request, self.collector.steps
+        run.collector = copy.copy(self.collector)
         if num_draws is not None or ess is not None:
             request = request_of(num_draws, ess, None, request.thin or None)
         if num_draws is not None:
@@ -170,12 +170,12 @@ class _Session:
         with outside_users_mesh():
             position = one_point(visible(self.warm.chains.states)[0])
             require_room(request, self.num_chains, position, self.keep, self.mesh)
-            session.ask(request)
+            run.ask(request)
             if request == self.request:
-                session.outlook = self.outlook
+                run.outlook = self.outlook
             rows = draws_last(jax.tree.map(np.asarray, (draws.values, draws.stats)))
-            session.resume(steps, lambda store: store.append(rows))
-            return session.finish(None)
+            run.resume(steps, lambda store: store.append(rows))
+            return run.finish(None)
 
     def _goal(self) -> int:
         """The outlook's, in whole draws, of which split chains want an even number."""
