@@ -21,7 +21,6 @@ import posteriors
 import score
 
 import jaxmc as mc
-from jaxmc.chains.checkpoint import Checkpoint
 
 SEEDS = (0, 1, 2)
 
@@ -107,33 +106,25 @@ def memory(_):
     print(f"A million rows x 4,096 chains: {apart(peak_of_regression, 10**6, 4096)}")
 
 
-def share_of_saving(make, arguments, options):
-    """Of a run of about a minute: by the clock inside it, and against the same run without."""
-    target, saving, save = make(*arguments), [], Checkpoint.save
-
-    def timed_save(*arguments, **named):
-        began = time.perf_counter()
-        save(*arguments, **named)
-        saving.append(time.perf_counter() - began)
-
-    Checkpoint.save = timed_save
-    short, long = ([timed(target, num_draws=n, **options)[1] for _ in "12"][1] for n in (100, 400))
-    options = options | {"num_draws": int(100 + (60 - short) * 300 / (long - short))}
-    plain = timed(target, **options)[1]
-    with tempfile.TemporaryDirectory() as path:
-        draws, saved = timed(target, checkpoint=path, **options)
-    size = sum(x.nbytes for x in jax.tree.leaves((draws.values, draws.stats))) / 1e9
-    return (
-        f"{plain:.1f} s without and {saved:.1f} s with; {len(saving)} saves of {size:.2f} GB of "
-        f"draws took {sum(saving):.2f} s, or {sum(saving) / saved:.1%}"
-    )
+def cost_of_saving(make, arguments, options):
+    """Runs of about a minute, in turns, against a drifting machine."""
+    target, seconds = make(*arguments), {False: [], True: []}
+    short, long = ([timed(target, num_draws=n, **options)[1] for _ in "12"][1] for n in (100, 1000))
+    options = options | {"num_draws": int(100 + (60 - short) * 900 / (long - short))}
+    for saves in (False, True, True, False):
+        with tempfile.TemporaryDirectory() as path:
+            draws, taken = timed(target, checkpoint=path if saves else None, **options)
+        size = sum(x.nbytes for x in jax.tree.leaves((draws.values, draws.stats))) / 1e9
+        seconds[saves].append(round(taken, 1))
+        del draws
+    cost = sum(seconds[True]) / sum(seconds[False]) - 1
+    return f"{size:.2f} GB of draws; {seconds[False]} s without, {seconds[True]} with: {cost:+.1%}"
 
 
 def checkpoint(posteriordb):
-    print("radon:", apart(share_of_saving, radon, [posteriordb], {}))
-    for options in ({"keep": ()}, {}):
-        found = apart(share_of_saving, normal, [], options | {"num_chains": 4096})
-        print(f"4,096 chains x 100 dimensions, {options}: {found}")
+    print("radon:", apart(cost_of_saving, radon, [posteriordb], {}))
+    options = {"num_chains": 4096, "keep": ()}
+    print("4,096 chains x 100 dimensions, none kept:", apart(cost_of_saving, normal, [], options))
 
 
 def cores(posteriordb):

@@ -35,14 +35,14 @@ def die_at(event, number):
 
 def fill_the_disk_at(number):
     """From that save on, no file may hold more than a few bytes."""
-    count, save = itertools.count(1), checkpoint.Checkpoint.save
+    count, save = itertools.count(1), checkpoint.Checkpoint._write
 
     def limited(*arguments, **named):
         if next(count) == number:
             resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
         save(*arguments, **named)
 
-    checkpoint.Checkpoint.save = limited
+    checkpoint.Checkpoint._write = limited
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -37,6 +38,7 @@ class Archive:
         hosts = {device.process_index for device in devices}
         self._is_first = min(hosts) == jax.process_index()
         self._claim: TextIO | None = None
+        self.background = ThreadPoolExecutor(1)  # The claim outlasts its work.
         options = orbax.checkpoint.options.MultiprocessingOptions(
             primary_host=min(hosts),
             active_processes=hosts if len(hosts) < jax.process_count() else None,
@@ -65,6 +67,7 @@ class Archive:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.background.shutdown()
         if self._claim is not None:
             self._claim.close()
 
@@ -75,7 +78,12 @@ class Archive:
 
     def write(self, kind: str, numbers: tuple[int, ...], tree: PyTree) -> None:
         arrays = {name: np.asarray(x) if is_local(x) else x for name, x in encode(tree).items()}
-        self._checkpointer.save(self._path_of(kind, numbers), arrays)
+        self._checkpointer.save(path := self._path_of(kind, numbers), arrays)
+        # Gigabytes that nothing will read would crowd the system's cache, and slow later writes.
+        if self._is_first and hasattr(os, "posix_fadvise"):
+            for name in filter(Path.is_file, path.rglob("*")):
+                with name.open("rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def read(self, kind: str, numbers: tuple[int, ...]) -> PyTree:
         path, as_numpy = self._path_of(kind, numbers), self._orbax.RestoreArgs(np.ndarray)

@@ -1,11 +1,12 @@
 """Save a run between chunks, and take it up again.
 
-A save adds the new draws as `draws-FIRST-LAST`, named by their steps, and then `state-N`, which
-makes them count. Only then does the state before it go.
+A save adds the new draws as `draws-FIRST-LAST-STRIDE`, named by their steps, and then `state-N`,
+which makes them count. Only then does the state before it go.
 """
 
 import time
 import warnings
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,13 @@ from jaxmc.chains.archive import MARKER, Archive
 from jaxmc.chains.collect import Collector, as_draws
 from jaxmc.chains.rounds import Warmup, placed
 from jaxmc.chains.store import Store
-from jaxmc.devices import of_all_hosts
+from jaxmc.devices import of_all_hosts, spans_hosts
 from jaxmc.draws.draws import Draws, draws_first, draws_last
 from jaxmc.model.program import Program
 from jaxmc.model.target import Target
 from jaxmc.trees import PyTree
 
-# The wait between saves doubles from the first to the second.
-SECONDS_BETWEEN_SAVES = (1.0, 10.0)
+SECONDS_BETWEEN_SAVES = (2.0, 10.0)  # Before the first, and before the others.
 
 
 class Checkpoint:
@@ -39,11 +39,9 @@ class Checkpoint:
                 f"{'; '.join(found)}. It was left as it is. Give another path, or delete it."
             )
         self._steps = self.sampling["steps"] if self.sampling else 0
-        self._wait, self._last_save, self._has_warned = (
-            SECONDS_BETWEEN_SAVES[0],
-            time.monotonic(),
-            False,
-        )
+        self._interval, self._last_save = SECONDS_BETWEEN_SAVES[0], time.monotonic()
+        self._writing: Future[None] | None = None
+        self._has_warned = False
 
     @property
     def sampling(self) -> dict[str, Any] | None:
@@ -68,11 +66,14 @@ class Checkpoint:
         _read_draws(self._archive, self.sampling, store)
 
     def is_due(self) -> bool:
-        is_due = time.monotonic() - self._last_save >= self._wait
+        is_due = time.monotonic() - self._last_save >= self._interval
         return bool(of_all_hosts(is_due, self._archive.mesh).any())
 
     def save(self, state: Warmup, collector: Collector | None = None, **notes: Any) -> None:
-        sampling = None
+        """Begin to. The store must not move its draws before `wait`."""
+        self.wait()
+        self._interval = SECONDS_BETWEEN_SAVES[1]
+        self._last_save, sampling, pieces = time.monotonic(), None, []
         if collector is not None:
             collector.share()
             chains = collector.chains
@@ -86,12 +87,19 @@ class Checkpoint:
                 "account": account,
                 "no_rows": collector.store.rows(0, 0),
             }
+            pieces = list(collector.store.pieces(self._steps // collector.stride))
         pairs = jax.tree.leaves_with_path(state, _is_given)
         leaves = {jax.tree_util.keystr(path): x for path, x in pairs if not _is_given(x)}
+        tree = {"identity": self._identity, "warmup": leaves, "sampling": sampling}
+        self._writing = self._archive.background.submit(self._write, tree, pieces)
+        if spans_hosts(self._archive.mesh):  # Hosts could mix up the messages of two threads.
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
         try:
-            self._write(
-                collector, {"identity": self._identity, "warmup": leaves, "sampling": sampling}
-            )
+            if writing is not None:
+                writing.result()
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             self._tidy()
             if not self._has_warned:
@@ -101,22 +109,18 @@ class Checkpoint:
                     stacklevel=2,
                 )
             self._has_warned = True
-        self._wait = min(2 * self._wait, SECONDS_BETWEEN_SAVES[1])
-        self._last_save = time.monotonic()
 
-    def _write(self, collector: Collector | None, state: dict[str, Any]) -> None:
+    def _write(self, state: dict[str, Any], pieces: list[PyTree]) -> None:
         self._tidy()
-        if collector is not None:
-            stride = collector.stride
-            first = self._steps // stride
-            for rows in collector.store.pieces(first):
-                last = first + jax.tree.leaves(rows)[0].shape[-2]
-                steps = (first + 1) * stride, last * stride
-                self._archive.write("draws", (*steps, stride), draws_first(rows))
-                first = last
+        sampling = state["sampling"] or {"steps": 0, "stride": 1}
+        stride = sampling["stride"]
+        last = self._steps - self._steps % stride
+        for rows in pieces:
+            first, last = last + stride, last + stride * jax.tree.leaves(rows)[0].shape[-2]
+            self._archive.write("draws", (first, last, stride), draws_first(rows))
         number = (self._states[0][0] + 1 if self._states else 1,)
         self._archive.write("state", number, state)
-        self._states, self._steps = [number], collector.steps if collector else 0
+        self._states, self._steps = [number], sampling["steps"]
         self._archive.keep_only("state", self._states)
 
     def _tidy(self) -> None:

@@ -60,10 +60,10 @@ class Collector:
         self.steps, self._shared_steps, self.store, self._summaries = steps, steps, store, None
 
     def draw_up_to(
-        self, steps: int, progress: Progress, is_last: bool, halts: Callable[[], bool] = bool
+        self, steps: int, progress: Progress, as_result: bool, halts: Callable[[], bool] = bool
     ) -> None:
         """`halts` is asked after each chunk."""
-        self.store.reserve(steps // self.stride, is_last)
+        self.store.reserve(steps // self.stride, as_result)
         progress.total = steps
         while self.steps < steps:
             began = time.perf_counter()

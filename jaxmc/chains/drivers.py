@@ -112,7 +112,7 @@ def run(
             return states, draws.drawn_from(kernel.target)
         collector = Collector(Runner(kernel, chains, 1, mesh), kernel, chains, report)
         with Progress("Sampling", None, progress) as bar:
-            collector.draw_up_to(num_steps, bar, is_last=True)
+            collector.draw_up_to(num_steps, bar, as_result=True)
         return _leave(collector.chains.states), collector.result().drawn_from(kernel.target)
 
 

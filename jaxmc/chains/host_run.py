@@ -26,6 +26,8 @@ from jaxmc.draws.draws import Draws, draws_last
 from jaxmc.kernels.base import visible
 from jaxmc.model.batch import one_point
 
+_CHEAP_COPY = 2**25  # Bytes.
+
 
 def sample_on_host(
     start: Launch, request: Request, checkpoint: Checkpoint | None, progress: bool | None
@@ -70,6 +72,7 @@ def _warm_up(
             if (stops := pressed()) or checkpoint.is_due():
                 checkpoint.save(state)
             if stops:
+                checkpoint.wait()
                 raise KeyboardInterrupt
 
         state = rounds.finish_on_host(state, plan, runner, progress, after_round)
@@ -108,7 +111,7 @@ class _HostRun:
                 f"than num_draws={self.request.num_draws:,}. mc.load(path) reads them all."
             )
         collector.go_on_from(steps, collector.store.emptied())
-        collector.store.reserve(self._goal() // collector.stride, bool(self.request.num_draws))
+        collector.store.reserve(self._goal() // collector.stride, self._is_copy_costly)
         fill(collector.store)
 
     def finish(self, checkpoint: Checkpoint | None) -> Draws:
@@ -135,15 +138,17 @@ class _HostRun:
             deferred_interrupt(not spans_hosts(self.mesh)) as pressed,
         ):
             while True:
-                collector.draw_up_to(self._goal(), bar, bool(self.request.num_draws), halts)
+                collector.draw_up_to(self._goal(), bar, self._is_copy_costly, halts)
                 checkup = collector.checkup() if collector.steps >= self._goal() else None
+                if checkpoint is not None:
+                    checkpoint.wait()
                 if checkup is None or not self._goes_on(checkup):
                     break
             if checkpoint is not None:
                 save(finished=checkup is not None)
-            return self._result(checkup)
+            return self._result(checkup, checkpoint)
 
-    def _result(self, checkup: Checkup | None) -> Draws:
+    def _result(self, checkup: Checkup | None, checkpoint: Checkpoint | None) -> Draws:
         """With no last checkup, the run was interrupted."""
         collector = self.collector
         if checkup is None:
@@ -152,7 +157,10 @@ class _HostRun:
             collector.report = replace(collector.report, interrupted=True)
         if checkup is None or collector.report.out_of_memory:
             checkup = collector.checkup()
-        problems, draws = checkup.problems(), collector.result()
+        problems = checkup.problems()
+        if checkpoint is not None:
+            checkpoint.wait()
+        draws = collector.result()
         vars(draws)["problems"] = problems  # Fills the cache with checks already made.
         collector.store = collector.store.emptied()
         return draws.drawn_from(self.target, self.extend)
@@ -176,6 +184,11 @@ class _HostRun:
             rows = draws_last(jax.tree.map(np.asarray, (draws.values, draws.stats)))
             run.resume(steps, lambda store: store.append(rows))
             return run.finish(None)
+
+    @property
+    def _is_copy_costly(self) -> bool:
+        """A smaller run is laid out for its checks, and copied once they are done."""
+        return self.request.num_draws * self.collector.store.bytes_per_draw > _CHEAP_COPY
 
     def _goal(self) -> int:
         """The outlook's, in whole draws, of which split chains want an even number."""

@@ -13,14 +13,14 @@ from jaxmc.trees import PyTree
 
 _ALIGNMENT = 64  # XLA shares a host buffer only if it starts at a multiple of this.
 _PIECE = 2**24  # Bytes.
-_COPY = 2**26
+_COPY = 30 * 10**6  # Above 32 MB, malloc would fetch fresh pages for each.
 
 
 class Store:
     """Positions and statistics, seen as `(*shape, draw, chain)`.
 
-    A small run that may grow lies in memory that way, which the checks read fastest. Any other
-    lies as the user will get it.
+    Few lie in memory that way, which the checks read fastest. Many, or any reserved `as_result`,
+    lie as the user will get them.
     """
 
     def __init__(self, no_rows: PyTree) -> None:
@@ -52,9 +52,9 @@ class Store:
             output[...] = x
         self.length = stop
 
-    def reserve(self, room: int, is_last: bool) -> None:
+    def reserve(self, room: int, as_result: bool) -> None:
         if any(x.shape[-2] < room for x in jax.tree.leaves(self._arrays)):
-            self._move(slice(self.length), room, is_last)
+            self._move(slice(self.length), room, as_result)
 
     def thin(self, by: int) -> None:
         self.length, rows = self.length // by, slice(by - 1, self.length, by)
@@ -67,12 +67,12 @@ class Store:
         self._pages = {}
         return self.rows()
 
-    def _move(self, rows: slice, room: int, is_last: bool) -> None:
+    def _move(self, rows: slice, room: int, as_result: bool) -> None:
         leaves, structure = jax.tree.flatten(self._arrays)
         pages, self._pages = self._pages, {}
         for i, old in enumerate(leaves):
             *shape, _, chains = old.shape
-            if is_last or are_many(self._entries, room * chains):
+            if as_result or are_many(self._entries, room * chains):
                 new = self._in_users_order(i, (chains, room, *shape), old.dtype)
             else:  # Spare room saves a copy later, and takes no memory until then.
                 new = np.empty((*shape, 3 * room, chains), old.dtype)
