@@ -1,6 +1,8 @@
 """Refuse what cannot fit, before any work is done."""
 
+import ctypes
 import math
+import platform
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +29,12 @@ def free_bytes() -> int:
 
 def fits(size: float) -> bool:
     return size <= _SURELY_FITS or size <= free_bytes()
+
+
+def return_freed() -> None:
+    """glibc keeps what compiling has freed, some hundreds of megabytes, until it is asked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def no_room(what: str, size: float, advice: str) -> ValueError:

@@ -173,6 +173,17 @@ def test_another_run_is_refused_and_changes_nothing(tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_after_an_upgrade_of_jax_the_densities_must_agree(tmp_path, monkeypatch):
+    def attempt(log_density):
+        return mc.sample(KEY, of_x(log_density, mc.real()), num_draws=50, checkpoint=tmp_path)
+
+    first = attempt(lambda x: -(x**2) / 2)
+    monkeypatch.setattr(jax, "__version__", "99")
+    with pytest.raises(ValueError, match="functions"):
+        attempt(lambda x: -(x**2) / 2.01)
+    assert_identical(attempt(lambda x: -0.5 * x * x), first)
+
+
 def test_a_path_is_claimed_before_anything_compiles(tmp_path, monkeypatch):
     monkeypatch.delattr("jaxmc.chains.launch._begin_on_target")
     (tmp_path / "notes").write_text("mine")

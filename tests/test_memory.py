@@ -254,3 +254,16 @@ def test_peak_memory_follows_what_is_kept():
     assert nothing < 0.3 * kept[0][1]
     for growth, size in kept:
         assert growth < 1.5 * size
+
+
+@pytest.mark.filterwarnings("ignore::jaxmc.InferenceWarning")
+def test_odd_positions_and_the_shortest_runs(tmp_path):
+    params = {"none": mc.real(0), "r": mc.correlation(2), "k": mc.discrete([2, 5])}
+    target = mc.Target(lambda p: -100.0 * p["k"], params)
+    options = {"num_chains": 1, "thin": 2, "keep": ["k", "none"], "checkpoint": tmp_path}
+    one = mc.sample(KEY, target, num_draws=1, **options)
+    assert (one.mean()["k"], one.sd()["k"], one["none"].shape) == (2, 0, (1, 1, 0))
+    assert np.isnan(one.ess()["r"]).all()
+    draws = mc.sample(KEY, target, num_draws=1000, **options)
+    assert abs(draws.mean()["r"][0, 1]) < STANDARD_ERRORS * draws.mcse()["r"][0, 1]
+    assert not draws.problems

@@ -64,6 +64,8 @@ def test_files_of_version_1_open_and_its_checkpoint_resumes(tmp_path):
         assert found["names"] == expected["names"]
         np.testing.assert_allclose(found["sums"], expected["sums"], rtol=1e-5)
         for heading, column in expected["columns"].items():
+            if name == "mixed_grid" and "%" in heading:
+                continue  # A simplex's quantiles take random numbers, which JAX's versions change.
             np.testing.assert_allclose(found["columns"][heading], column, 1e-3, 1e-6, err_msg=name)
     stored = mc.load(tmp_path / "checkpoint")
     resumed = resumable(tmp_path / "checkpoint", 1000)

@@ -44,10 +44,18 @@ class Archive:
             active_processes=hosts if len(hosts) < jax.process_count() else None,
             barrier_sync_key_prefix=f"jaxmc{min(hosts)}",
         )
+        types = orbax.checkpoint.type_handlers
+        registry = types.create_type_handler_registry(
+            (np.ndarray, types.NumpyHandler(deepcopy_host_arrays=False)),
+            (jax.Array, types.ArrayHandler(primary_host=min(hosts))),
+        )
         # Draws hardly compress, and trying takes seven times as long. The OCDBT layout reads
         # the path as a URL, and with a # or % in it would write somewhere else.
         handler = orbax.checkpoint.PyTreeCheckpointHandler(
-            use_compression=False, use_ocdbt=False, multiprocessing_options=options
+            use_compression=False,
+            use_ocdbt=False,
+            multiprocessing_options=options,
+            type_handler_registry=registry,
         )
         logging.getLogger("absl").addFilter(_is_news)
         self._checkpointer = orbax.checkpoint.Checkpointer(handler, multiprocessing_options=options)

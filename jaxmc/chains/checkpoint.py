@@ -4,9 +4,11 @@ A save adds the new draws as `draws-FIRST-LAST-STRIDE`, named by their steps, an
 which makes them count. Only then does the state before it go.
 """
 
+import itertools
 import time
 import warnings
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,17 +31,21 @@ SECONDS_BETWEEN_SAVES = (2.0, 10.0)  # Before the first, and before the others.
 
 
 class Checkpoint:
-    def __init__(self, archive: Archive, own_identity: dict[str, Any]) -> None:
+    def __init__(
+        self, archive: Archive, own_identity: dict[str, Any], target: Target | None
+    ) -> None:
         """Nothing in the directory changes before the first save."""
         self._archive, self._identity = archive, own_identity
         self._states, self._saved = _latest(archive)
-        if self._saved and (found := identity.differences(self._saved["identity"], own_identity)):
+        found = self._saved and identity.differences(self._saved["identity"], own_identity, target)
+        if found:
             raise ValueError(
                 f"The checkpoint {archive.path} is of another run: it differs in "
                 f"{'; '.join(found)}. It was left as it is. Give another path, or delete it."
             )
         self._steps = self.sampling["steps"] if self.sampling else 0
         self._interval, self._last_save = SECONDS_BETWEEN_SAVES[0], time.monotonic()
+        self._numbers = itertools.count(self._states[0][0] + 1 if self._states else 1)
         self._writing: Future[None] | None = None
         self._has_warned = False
 
@@ -101,7 +107,8 @@ class Checkpoint:
             if writing is not None:
                 writing.result()
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            self._tidy()
+            with suppress(OSError):  # Other writes may be under way. The next save tidies too.
+                self._tidy()
             if not self._has_warned:
                 warnings.warn(
                     f"Could not save to {self._archive.path}, which still holds the last good "
@@ -118,7 +125,7 @@ class Checkpoint:
         for rows in pieces:
             first, last = last + stride, last + stride * jax.tree.leaves(rows)[0].shape[-2]
             self._archive.write("draws", (first, last, stride), draws_first(rows))
-        number = (self._states[0][0] + 1 if self._states else 1,)
+        number = (next(self._numbers),)
         self._archive.write("state", number, state)
         self._states, self._steps = [number], sampling["steps"]
         self._archive.keep_only("state", self._states)

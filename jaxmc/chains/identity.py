@@ -9,10 +9,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmc.compilation import light_jit
 from jaxmc.devices import of_all_hosts, to_host
 from jaxmc.kernels.base import Kernel
 from jaxmc.model.program import Program
-from jaxmc.model.target import Target
+from jaxmc.model.target import Point, Target
 from jaxmc.trees import Key, PyTree, is_typed_key
 
 _PROBED_CHAINS = 16
@@ -20,9 +21,9 @@ _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
 def identity_of(
-    key: Key, kernel: Kernel, starts: PyTree, keep: PyTree, heights: Any, **settings: Any
+    key: Key, kernel: Kernel, starts: PyTree, keep: PyTree, points: Point | None, **settings: Any
 ) -> dict[str, Any]:
-    """`heights` are the log-densities at the starts, if there is a target."""
+    """`points` are where the chains start, if there is a target."""
     targets = [node for node in _nodes(kernel) if isinstance(node, Target)]
     programs = [node for node in _nodes((kernel, keep)) if isinstance(node, Program)]
     parts = {
@@ -38,11 +39,11 @@ def identity_of(
         "settings": settings | {name: _digest(items) for name, items in parts.items()},
         "functions": _digest(code),
         "jax": jax.__version__,
-        "heights": [] if heights is None else to_host(heights)[:_PROBED_CHAINS].tolist(),
+        "probes": points and [np.array(x[:_PROBED_CHAINS]) for x in to_host(points[:2])],
     }
 
 
-def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def differences(old: dict[str, Any], new: dict[str, Any], target: Target | None) -> list[str]:
     found = [
         name + ("" if isinstance(value, str) else f" ({value} there)")
         for name, value in old["settings"].items()
@@ -50,9 +51,13 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     ]
     if found:
         return found
-    # Another JAX may trace the same functions differently. Then their values alone must speak.
-    is_same = old["functions"] == new["functions"] or (old["jax"] != new["jax"] and old["heights"])
-    if is_same and np.allclose(old["heights"], new["heights"], rtol=1e-4, atol=1e-5):
+    is_same = old["functions"] == new["functions"]
+    if target is not None:
+        # Another JAX may trace the same functions differently, and no trace shows a callback.
+        free, heights = old["probes"]
+        is_same |= old["jax"] != new["jax"]
+        is_same &= np.allclose(_heights(target, free), heights, rtol=1e-4, atol=1e-5)
+    if is_same:
         return []
     return ["the model's or the kernel's functions, or values that they close over"]
 
@@ -64,6 +69,11 @@ def require_same_on_all_hosts(identity: dict[str, Any], request: Any, mesh: Mesh
             "The hosts of a mesh must all make the same call, with one key, model and data: "
             "jaxmc divides the chains among them."
         )
+
+
+@light_jit()
+def _heights(target: Target, free: jax.Array) -> jax.Array:
+    return jax.lax.map(target.unconstrained_log_density, free)
 
 
 def _shape_text(x: Any) -> str:

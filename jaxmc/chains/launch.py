@@ -38,7 +38,7 @@ class Launch(NamedTuple):
     keep: Keep | None
     kernel: Kernel  # This and the starts are as given, with any derivatives.
     starts: PyTree
-    heights: jax.Array | None  # The log-density at each start.
+    points: Point | None  # Of the starts, if there is a target.
 
 
 def launch(
@@ -78,7 +78,7 @@ def launch(
     )
     if not is_traced(points):
         check_starts(fixed, points, given=init is not None)
-    return Launch(state, plan, keep, kernel, starts, points.log_density)
+    return Launch(state, plan, keep, kernel, starts, points)
 
 
 def _require_all_updated(kernel: Kernel, position: PyTree) -> None:

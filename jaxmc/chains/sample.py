@@ -124,13 +124,13 @@ def _checkpoint(
     if archive is None and not spans_hosts(start.plan.mesh):
         return None
     identity = identity_of(
-        *detached((key, start.kernel, start.starts, start.keep, start.heights)),
+        *detached((key, start.kernel, start.starts, start.keep, start.points)),
         num_chains=start.state.chains.keys.shape[-1],
         num_warmup=None if num_warmup is None else int(num_warmup),
         thin=request.thin or None,
     )
     require_same_on_all_hosts(identity, request, start.plan.mesh)
-    return None if archive is None else Checkpoint(archive, identity)
+    return None if archive is None else Checkpoint(archive, identity, detached(start.kernel.target))
 
 
 def _sample_staged(start: Launch, request: Request) -> Draws:

@@ -9,10 +9,12 @@ import jax
 import numpy as np
 
 from jaxmc.diagnostics.batches import are_many
+from jaxmc.memory import return_freed
 from jaxmc.trees import PyTree
 
 _ALIGNMENT = 64  # XLA shares a host buffer only if it starts at a multiple of this.
 _PIECE = 2**24  # Bytes.
+_WORTH_TIDYING = 2**28
 _COPY = 30 * 10**6  # Above 32 MB, malloc would fetch fresh pages for each.
 
 
@@ -88,6 +90,8 @@ class Store:
     def _in_users_order(self, i: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
         if size > _PIECE:
+            if size > _WORTH_TIDYING:
+                return_freed()
             buffer = self._pages[i] = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
             _advise(buffer, "MADV_HUGEPAGE", size)
             memory = np.frombuffer(buffer, np.uint8)
