@@ -5,6 +5,7 @@ A mesh of `None` stands for the default device alone, where nothing needs placin
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxmc.compilation import is_staged
 from jaxmc.trees import PyTree, is_traced, is_typed_key
+
+_left_users_mesh = ContextVar("left_users_mesh", default=False)
 
 
 def mesh_of(mesh: Any, arguments: PyTree = ()) -> Mesh | None:
@@ -46,8 +49,17 @@ def outside_users_mesh(arguments: PyTree = ()) -> Iterator[None]:
     if jax.sharding.get_abstract_mesh().empty or is_staged(arguments):
         yield
     else:
-        with jax.set_mesh(None):
-            yield
+        token = _left_users_mesh.set(True)
+        try:
+            with jax.set_mesh(None):
+                yield
+        finally:
+            _left_users_mesh.reset(token)
+
+
+def caller_has_mesh() -> bool:
+    """Then results left on jaxmc's own would not combine with the caller's arrays."""
+    return _left_users_mesh.get()
 
 
 def spread(

@@ -56,6 +56,11 @@ def test_a_mesh_of_either_type_inside_its_context_or_not(kind):
         inside = mc.sample(jax.random.key(0), target, mesh=mesh)
         assert "No problems" in str(inside.summary())
         assert_moments(inside, "x", [1, 2], 1)
+        kernel = mc.hmc(target)
+        rows = jax.device_put(np.zeros((64, 2), np.float32), jax.P(("a", "b")))
+        kernel, states = mc.warmup(KEY, kernel, jax.vmap(kernel.init)({"x": rows}))
+        assert abs(states.position["x"] - centre).max() < STANDARD_ERRORS
+        assert_moments(mc.run(KEY, kernel, states, 100)[1], "x", [1, 2], 1)
         weighted = mc.importance(jax.random.key(0), target, num_draws=10_000, mesh=mesh)
         assert_moments(weighted, "x", [1, 2], 1)
 

@@ -18,7 +18,7 @@ from jaxmc.chains.stepping import Chains
 from jaxmc.chains.store import Store
 from jaxmc.chains.tracking import Account, Tracked
 from jaxmc.compilation import on_cpu
-from jaxmc.devices import exchange, place, spans_hosts
+from jaxmc.devices import caller_has_mesh, exchange, place, spans_hosts
 from jaxmc.draws.chains import ChainReport, Checkup
 from jaxmc.draws.draws import Draws, draws_first
 from jaxmc.draws.running import Overall
@@ -149,7 +149,7 @@ def as_draws(
 def _on_devices(draws: PyTree, mesh: Mesh | None) -> PyTree:
     """Where their chains ran, if every host can read them there and they leave room to work."""
     chains = next((len(x) for x in jax.tree.leaves(draws)), 1)
-    if mesh is not None and (spans_hosts(mesh) or chains % mesh.size):
+    if mesh is not None and (spans_hosts(mesh) or caller_has_mesh() or chains % mesh.size):
         mesh = None
     devices = jax.local_devices()[:1] if mesh is None else mesh.local_devices
     limit = (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)

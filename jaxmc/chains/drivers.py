@@ -28,7 +28,16 @@ from jaxmc.chains.starts import check_starts, one_chain, point_of
 from jaxmc.chains.stepping import Chains, chains_first, chains_last, new_chains
 from jaxmc.compilation import is_staged, light_jit
 from jaxmc.derivatives import differentiated_as
-from jaxmc.devices import mesh_of, outside_users_mesh, place, to_default_device, to_host, vmap_on
+from jaxmc.devices import (
+    caller_has_mesh,
+    mesh_of,
+    outside_users_mesh,
+    place,
+    spans_hosts,
+    to_default_device,
+    to_host,
+    vmap_on,
+)
 from jaxmc.diagnostics.scores import Scores
 from jaxmc.draws.chains import ChainReport
 from jaxmc.draws.draws import Draws, draws_first
@@ -77,7 +86,7 @@ def warmup(
                     InferenceWarning,
                     stacklevel=2,
                 )
-        states, tuned = _leave(state.chains.states), to_default_device(state.kernel, mesh)
+        states, tuned = _leave(state.chains.states, mesh), to_default_device(state.kernel, mesh)
     if is_traced(given.target):
         assert given.target is not None
         position = jax.tree.map(lambda x: x[:, None], states.position)
@@ -108,12 +117,12 @@ def run(
         if is_staged((kernel, chains, before)):
             before = np.zeros(count) if before is None else before
             chains, draws = draw_staged(kernel, chains, report, before, num_steps, mesh)
-            states = hand_over(_leave(chains.states), draws.scores.of_draws[:, -1])
+            states = hand_over(_leave(chains.states, mesh), draws.scores.of_draws[:, -1])
             return states, draws.drawn_from(kernel.target)
         collector = Collector(Runner(kernel, chains, 1, mesh), kernel, chains, report)
         with Progress("Sampling", None, progress) as bar:
             collector.draw_up_to(num_steps, bar, as_result=True)
-        return _leave(collector.chains.states), collector.result().drawn_from(kernel.target)
+        return _leave(collector.chains.states, mesh), collector.result().drawn_from(kernel.target)
 
 
 @partial(jax.jit, static_argnames=("length", "mesh"))
@@ -183,6 +192,13 @@ def enter(key: Key, kernel: Any, states: Any, mesh: Mesh | None = None) -> tuple
     return adopted, chains
 
 
+def _leave(states: Any, mesh: Mesh | None) -> Any:
+    states = _chains_first(states)
+    return (
+        to_default_device(states, mesh) if caller_has_mesh() and not spans_hosts(mesh) else states
+    )
+
+
 @light_jit()
 def _as_chains(key: Key, states: Any) -> Chains:
     return new_chains(key, chains_last(states))
@@ -195,4 +211,4 @@ def _refreshed(key: Key, kernel: Kernel, states: Any, *, mesh: Mesh | None) -> t
 
 
 begin = light_jit("plan")(rounds.begin)
-_leave = light_jit()(chains_first)
+_chains_first = light_jit()(chains_first)
