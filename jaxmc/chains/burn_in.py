@@ -4,12 +4,12 @@ Memory is one snapshot of the chains, however long warm-up lasts.
 """
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxmc.model.batch import take_points
 from jaxmc.trees import PyTree, select
 
 _PATIENCE_ROUNDS = 10
@@ -109,9 +109,7 @@ def restart(states: PyTree, lost: jax.Array, fit: jax.Array, devices: int) -> Py
     if devices == 1 or len(lost) % devices:
         nearest = _last_true(fit)
         source = jnp.where(nearest < 0, nearest[-1], nearest)
-        return jax.tree.map(
-            partial(_take, at=jnp.where(lost, source, jnp.arange(len(lost)))), states
-        )
+        return take_points(states, jnp.where(lost, source, jnp.arange(len(lost))))
     shape = devices, -1
     lost, nearest = lost.reshape(shape), _last_true(fit.reshape(shape))
     within = jnp.where(lost, jnp.maximum(nearest, 0), jnp.arange(lost.shape[1]))
@@ -120,16 +118,12 @@ def restart(states: PyTree, lost: jax.Array, fit: jax.Array, devices: int) -> Py
 
     def of_leaf(x: jax.Array) -> jax.Array:
         rows = x.reshape(*x.shape[:-1], *lost.shape)
-        take = jax.vmap(_take, (-2, 0), -2)
+        take = jax.vmap(take_points, (-2, 0), -2)
         others = take(rows, nearest[:, -1:])[..., earlier, :]
         others = jnp.broadcast_to(others, rows.shape)
         return select(lost & (nearest < 0), others, take(rows, within)).reshape(x.shape)
 
     return jax.tree.map(of_leaf, states)
-
-
-def _take(x: jax.Array, at: jax.Array) -> jax.Array:
-    return x.at[..., at].get(mode="promise_in_bounds")
 
 
 def _last_true(mask: jax.Array) -> jax.Array:

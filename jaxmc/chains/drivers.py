@@ -25,7 +25,7 @@ from jaxmc.chains.request import Request, require_room
 from jaxmc.chains.runner import Runner, advance_on
 from jaxmc.chains.scored_run import Run, scored_run
 from jaxmc.chains.starts import check_starts, one_chain, point_of
-from jaxmc.chains.stepping import Chains, chains_first, chains_last, new_chains
+from jaxmc.chains.stepping import Chains, new_chains
 from jaxmc.compilation import is_staged, light_jit
 from jaxmc.derivatives import differentiated_as
 from jaxmc.devices import (
@@ -44,6 +44,7 @@ from jaxmc.draws.draws import Draws, draws_first
 from jaxmc.failure import InferenceWarning, whole_number
 from jaxmc.kernels.base import Kernel, visible
 from jaxmc.kernels.user import adopt
+from jaxmc.model.batch import points_first, points_last
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.target import Point
 from jaxmc.randomness import as_key
@@ -201,14 +202,14 @@ def _leave(states: Any, mesh: Mesh | None) -> Any:
 
 @light_jit()
 def _as_chains(key: Key, states: Any) -> Chains:
-    return new_chains(key, chains_last(states))
+    return new_chains(key, points_last(states))
 
 
 @light_jit("mesh")
 def _refreshed(key: Key, kernel: Kernel, states: Any, *, mesh: Mesh | None) -> tuple[Chains, Point]:
     states = vmap_on(Partial(type(kernel).refresh, kernel), states, mesh)
-    return new_chains(key, chains_last(states)), vmap_on(Partial(point_of, kernel), states, mesh)
+    return new_chains(key, points_last(states)), vmap_on(Partial(point_of, kernel), states, mesh)
 
 
 begin = light_jit("plan")(rounds.begin)
-_chains_first = light_jit()(chains_first)
+_chains_first = light_jit()(points_first)

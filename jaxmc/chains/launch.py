@@ -21,12 +21,13 @@ from jaxmc.chains.starts import (
     one_chain,
     user_states,
 )
-from jaxmc.chains.stepping import chains_last, new_chains
+from jaxmc.chains.stepping import new_chains
 from jaxmc.chains.tracking import Keep, keep_of
 from jaxmc.compilation import light_jit
 from jaxmc.devices import place, vmap_on
 from jaxmc.kernels.base import Kernel, visible
 from jaxmc.kernels.default import default_kernel
+from jaxmc.model.batch import points_last
 from jaxmc.model.target import Point, Target
 from jaxmc.randomness import split_words
 from jaxmc.trees import Key, PyTree, is_traced, list_names
@@ -102,4 +103,4 @@ def _begin_on_target(
         free = jax.vmap(kernel.target.space.unconstrain)(positions)
         points = vmap_on(evaluate, free, plan.mesh)
     states = vmap_on(Partial(type(kernel).init_at, kernel), points, plan.mesh)
-    return rounds.begin(kernel, new_chains(key, chains_last(states)), plan), points
+    return rounds.begin(kernel, new_chains(key, points_last(states)), plan), points

@@ -31,15 +31,6 @@ def new_chains(key: Key, states: Any) -> Chains:
     return Chains(split_words(key, jax.tree.leaves(states)[0].shape[-1]).T, states)
 
 
-def chains_last(tree: PyTree) -> PyTree:
-    """With chains on the last axis, small models vectorize across chains."""
-    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), tree)
-
-
-def chains_first(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), tree)
-
-
 def step_keys(chains: Chains) -> tuple[jax.Array, Key]:
     """The keys that the chains keep, and those of their next step."""
     words = jax.vmap(lambda key: split_words(key, 2), in_axes=-1, out_axes=-1)(chains.keys)

@@ -9,10 +9,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmc.chains.runner import block_size
-from jaxmc.chains.stepping import chains_first
 from jaxmc.compilation import on_cpu
 from jaxmc.devices import spread
 from jaxmc.kernels.base import Kernel
+from jaxmc.model.batch import points_first
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.target import Target
 from jaxmc.randomness import fast_key
@@ -67,5 +67,5 @@ def _survey(target: Target, chains: tuple[PyTree, jax.Array, jax.Array]) -> Surv
     count, size = chains[1].shape[-1], block_size(target.largest_array)
     # One size of block, so that the target is compiled once.
     size = size if on_cpu() and count % size == 0 else count
-    found = jax.lax.map(around, chains_first(chains), batch_size=size)
+    found = jax.lax.map(around, points_first(chains), batch_size=size)
     return Survey(found.log_density, found.log_widths.T)

@@ -6,11 +6,12 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc.diagnostics.columns import Array
 from jaxmc.draws.cloud import Cloud, in_a_row
 from jaxmc.draws.density import Density, estimate_density
-from jaxmc.trees import Key, PyTree
+from jaxmc.trees import Key, PyTree, pytree
 
 
 class Report(abc.ABC):
@@ -99,3 +100,18 @@ class Report(abc.ABC):
     def take(self, cloud: Cloud, key: Key, indices: jax.Array) -> PyTree:
         """The draws of one run that resampling chose, along one leading axis."""
         return jax.tree.map(lambda x: jnp.asarray(x)[indices], in_a_row(cloud.values))
+
+
+@pytree
+class EvidenceReport(Report):
+    """Of a method that estimates the evidence."""
+
+    log_evidence: Array
+    log_evidence_error: Array
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.log_evidence)
+
+    def evidence(self) -> tuple[Array, Array]:
+        return self.log_evidence, self.log_evidence_error

@@ -11,7 +11,7 @@ from jaxmc.approximate.mixture import Weighed
 from jaxmc.diagnostics import weighted
 from jaxmc.diagnostics.columns import Array
 from jaxmc.draws.entries import COARSEST_POSITION, Entries, rounded_density
-from jaxmc.draws.report import Report
+from jaxmc.draws.report import EvidenceReport
 from jaxmc.model.batch import points_last
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.target import Target
@@ -74,20 +74,11 @@ class Tally:
 
 
 @pytree
-class Ratios(Report):
-    log_evidence: Array
-    log_evidence_error: Array
+class Ratios(EvidenceReport):
     tally: Tally
     uncovered: Array
     coarseness: Array
     is_fitted: bool = static()
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        return np.shape(self.log_evidence)
-
-    def evidence(self) -> tuple[Array, Array]:
-        return self.log_evidence, self.log_evidence_error
 
     def failure(self) -> str | None:
         """Why one run has no answer at all, if it has none."""

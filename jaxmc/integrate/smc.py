@@ -18,7 +18,7 @@ from jaxmc.diagnostics.columns import Array
 from jaxmc.draws.cloud import Cloud, in_a_row
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.entries import Entries, rounded_density
-from jaxmc.draws.report import Report
+from jaxmc.draws.report import EvidenceReport
 from jaxmc.failure import draw_count, whole_number
 from jaxmc.integrate.blocks import map_blocks
 from jaxmc.integrate.deliver import deliver
@@ -46,11 +46,9 @@ _MOST_UNCOVERED = 1e-3
 
 
 @pytree
-class Tempering(Report):
+class Tempering(EvidenceReport):
     """The draws' chains are the islands."""
 
-    log_evidence: Array
-    log_evidence_error: Array
     disagreement: Array
     beta: Array
     num_temperatures: Array
@@ -58,13 +56,6 @@ class Tempering(Report):
     failed: Array
     uncovered: Array
     shortfall: Array = 0  # The ESS that was wanted, if the budget ended the run first.
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        return np.shape(self.log_evidence)
-
-    def evidence(self) -> tuple[Array, Array]:
-        return self.log_evidence, self.log_evidence_error
 
     def failure(self) -> str | None:
         if not self.log_evidence > -np.inf:

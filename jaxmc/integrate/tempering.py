@@ -14,7 +14,7 @@ from jaxmc.diagnostics.weighted import effective_size, normalize
 from jaxmc.draws.resampling import systematic
 from jaxmc.integrate.proposals import Frozen
 from jaxmc.kernels.base import Kernel, each_chain
-from jaxmc.model.batch import map_points
+from jaxmc.model.batch import map_points, take_points
 from jaxmc.model.program import Operations, Program
 from jaxmc.model.target import Target
 from jaxmc.trees import Key, PyTree, pytree, select
@@ -121,7 +121,7 @@ def temper(key: Key, target: Target, prior: Frozen, kernel: Kernel, count: int) 
     def reheat(state: _Progress) -> _Progress:
         beta, gains, chosen = heat(state.temperatures, state.beta, state.log_ratios)
         kernel = at(beta, state.kernel)
-        position, ratios = _take((state.chains.states.position, state.log_ratios), chosen)
+        position, ratios = take_points((state.chains.states.position, state.log_ratios), chosen)
         chains = state.chains._replace(states=each_chain(kernel.init, True)(position))
         evidence = state.log_evidence + gains
         return _Progress(
@@ -135,7 +135,7 @@ def temper(key: Key, target: Target, prior: Frozen, kernel: Kernel, count: int) 
 
     weighed = prior.propose(draw_key, target, count)
     beta, gains, chosen = heat(0, jnp.zeros(()), weighed.log_ratio)
-    position, ratios = _take((weighed.positions, weighed.log_ratio), chosen)
+    position, ratios = take_points((weighed.positions, weighed.log_ratio), chosen)
     kernel = at(beta, kernel)
     kernel, states, blank_memory, _ = kernel.start_tuning(
         each_chain(kernel.init, True)(position), length
@@ -162,10 +162,6 @@ def temper(key: Key, target: Target, prior: Frozen, kernel: Kernel, count: int) 
 
 def _is_target(x: Any) -> bool:
     return isinstance(x, Target)
-
-
-def _take(tree: PyTree, chosen: jax.Array) -> PyTree:
-    return jax.tree.map(lambda x: x.at[..., chosen].get(mode="promise_in_bounds"), tree)
 
 
 def _next_step(log_ratios: jax.Array, room: jax.Array) -> jax.Array:

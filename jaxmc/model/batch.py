@@ -70,6 +70,10 @@ def one_point(points: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), points)
 
 
+def take_points(points: PyTree, indices: jax.Array) -> PyTree:
+    return jax.tree.map(lambda x: x.at[..., indices].get(mode="promise_in_bounds"), points)
+
+
 def points_first(points: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), points)
 
