@@ -16,6 +16,7 @@ from jaxmc.devices import is_local, of_all_hosts, spans_hosts
 from jaxmc.diagnostics.batches import Frame
 from jaxmc.draws.chains import ChainReport
 from jaxmc.encoding import decode, encode
+from jaxmc.extras import optional
 from jaxmc.failure import local_path
 from jaxmc.trees import PyTree
 
@@ -28,37 +29,33 @@ class Archive:
     """Trees are named by a kind and some numbers. All hosts of the mesh make the same calls."""
 
     def __init__(self, path: Any, mesh: Mesh | None = None) -> None:
-        try:
-            import orbax.checkpoint
-        except ImportError as error:
-            error.add_note('Checkpoints need Orbax: pip install "jaxmc[checkpoint]".')
-            raise
-        self.path, self.mesh, self._orbax = local_path(path), mesh, orbax.checkpoint
+        self._orbax = optional("orbax.checkpoint", "checkpoint")
+        self.path, self.mesh = local_path(path), mesh
         devices = mesh.devices.flat if mesh is not None else jax.local_devices()
         hosts = {device.process_index for device in devices}
         self._is_first = min(hosts) == jax.process_index()
         self._claim: TextIO | None = None
         self.background = ThreadPoolExecutor(1)  # The claim outlasts its work.
-        options = orbax.checkpoint.options.MultiprocessingOptions(
+        options = self._orbax.options.MultiprocessingOptions(
             primary_host=min(hosts),
             active_processes=hosts if len(hosts) < jax.process_count() else None,
             barrier_sync_key_prefix=f"jaxmc{min(hosts)}",
         )
-        types = orbax.checkpoint.type_handlers
+        types = self._orbax.type_handlers
         registry = types.create_type_handler_registry(
             (np.ndarray, types.NumpyHandler(deepcopy_host_arrays=False)),
             (jax.Array, types.ArrayHandler(primary_host=min(hosts))),
         )
         # Draws hardly compress, and trying takes seven times as long. The OCDBT layout reads
         # the path as a URL, and with a # or % in it would write somewhere else.
-        handler = orbax.checkpoint.PyTreeCheckpointHandler(
+        handler = self._orbax.PyTreeCheckpointHandler(
             use_compression=False,
             use_ocdbt=False,
             multiprocessing_options=options,
             type_handler_registry=registry,
         )
         logging.getLogger("absl").addFilter(_is_news)
-        self._checkpointer = orbax.checkpoint.Checkpointer(handler, multiprocessing_options=options)
+        self._checkpointer = self._orbax.Checkpointer(handler, multiprocessing_options=options)
 
     def __enter__(self) -> "Archive":
         """Claim the directory, until the exit or the end of the process."""

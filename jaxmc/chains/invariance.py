@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import ndtr, ndtri
+import scipy
 
 from jaxmc.chains.drivers import enter
 from jaxmc.chains.runner import Runner
@@ -65,7 +65,9 @@ def check_kernel(
         tests += _compare(before, after)
 
     tests.sort(key=lambda test: -test[0])
-    corrected = [min(2 * float(ndtr(-score)) * len(tests), 1) for score, _, _ in tests]
+    corrected = [
+        min(2 * float(scipy.special.ndtr(-score)) * len(tests), 1) for score, _, _ in tests
+    ]
     failed = [test for test, p in zip(tests, corrected, strict=True) if p < false_alarm]
     drifted = list(dict.fromkeys(name for _, _, names in failed for name in names))
     moved = (_rows(before) != _rows(after)).any(0)
@@ -115,7 +117,7 @@ def _compare(before: PyTree, after: PyTree) -> list[tuple[float, str, list[str]]
         return [(np.inf, "share of finite values", [names[i]]) for i in broken]
     # Ranks give every feature light tails, whatever the distribution.
     shares = np.stack([_shares(row) for row in rows])
-    z = ndtri(shares)
+    z = scipy.special.ndtri(shares)
     features = {"centre": z, "spread": z**2, "skew": z**3 - 3 * z, "peak": np.exp(-2 * z**2)}
     features |= {"lower tail": shares < 0.02, "upper tail": shares > 0.98}
     tests = [

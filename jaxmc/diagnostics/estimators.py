@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import betaincinv, ndtr
+import scipy
 
 from jaxmc.derivatives import detached, moving_as
 from jaxmc.diagnostics import ranks
@@ -84,8 +84,8 @@ def quantile_error(columns: Array, level: float, scores: Scores | None = None) -
     xp, ordered = columns.__array_namespace__(), in_order(columns)
     ess = SplitChains(ranks.above_quantile(columns, ordered, level, scores), scores).ess()
     a, b = (detached(ess)[:, None] * share + 1 for share in (level, 1 - level))
-    ends, size = ndtr([-1, 1]), ordered.shape[1]
-    ends = betaincinv(a, b, ends) if xp is np else Beta(a, b).quantile(ends)
+    ends, size = scipy.special.ndtr([-1, 1]), ordered.shape[1]
+    ends = scipy.special.betaincinv(a, b, ends) if xp is np else Beta(a, b).quantile(ends)
     places = xp.clip(xp.nan_to_num(ends) * size - 1, 0, size - 1)
     places = xp.stack([xp.floor(places[:, 0]), xp.ceil(places[:, 1])], 1).astype(int)
     low, high = xp.take_along_axis(ordered, places, 1).T

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import fdtri
+import scipy
 
 from jaxmc.diagnostics.columns import Array, map_columns, resolution, standardize
 from jaxmc.diagnostics.mixing import SplitChains
@@ -39,9 +39,10 @@ def judge(statistics: Sequence[np.ndarray], draws: int, chains: int) -> Health:
     ess, rhat, disagreement, drift, drift_ratio, gap = statistics
     confidence = 1 - _FALSE_ALARM / len(ess)
     within_degrees = 2 * chains * (min(_BATCHES, draws // 2) - 1)
-    limit = _CORRELATION_ALLOWANCE * fdtri(2 * chains - 1, within_degrees, confidence)
+    f_quantile = scipy.special.fdtri
+    limit = _CORRELATION_ALLOWANCE * f_quantile(2 * chains - 1, within_degrees, confidence)
     disagrees = (rhat > GOOD_RHAT) & (disagreement > limit)
-    drifts = (drift > _NEGLIGIBLE_DRIFT) & (drift_ratio > fdtri(1, chains - 1, confidence))
+    drifts = (drift > _NEGLIGIBLE_DRIFT) & (drift_ratio > f_quantile(1, chains - 1, confidence))
     return Health(ess, rhat, disagrees, drifts, gap)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy
 
 from jaxmc.derivatives import detached, moving_as
 from jaxmc.diagnostics import weighted
