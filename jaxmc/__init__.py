@@ -1,6 +1,6 @@
 """Bayesian computation in JAX."""
 
-from jaxmc import conjugate, diagnostics, dist
+from jaxmc import conjugate, diagnostics, dist, plot
 from jaxmc.approximate.laplace import laplace
 from jaxmc.approximate.vi import vi
 from jaxmc.chains.drivers import run, warmup
@@ -72,6 +72,7 @@ __all__ = [
     "move",
     "nuts",
     "ordered",
+    "plot",
     "positive",
     "random_walk",
     "real",

@@ -16,6 +16,7 @@ from jaxmc.diagnostics.batches import Figures
 from jaxmc.diagnostics.scores import Scores
 from jaxmc.draws.chains import ChainReport
 from jaxmc.draws.cloud import Estimates
+from jaxmc.draws.derived import Sampled
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.independent import Independent
 from jaxmc.draws.resampling import Resampled
@@ -30,19 +31,20 @@ from jaxmc.integrate.ratios import Tally
 from jaxmc.integrate.rejection import Rejection
 from jaxmc.integrate.smc import Tempering
 from jaxmc.model import supports
+from jaxmc.model.bijected import Bijected
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.space import Space
 from jaxmc.model.target import Target
 
 _CLASSES = [
-    *(Draws, Scores, Overall, Figures, Estimates, Tally),
+    *(Draws, Scores, Overall, Figures, Estimates, Tally, Sampled),
     *(ChainReport, RunningReport, Independent, Resampled, Reweighted, Approximate),
     *(Importance, Rejection, Tempering, Simulation),
     *(report.Quadrature, report.Stored, sweep.Grid, accuracy.Accuracy, accuracy.Margin),
     *(axes.Listed, axes.Bounded, axes.Stretched),
     *(rules.Midpoint, rules.Trapezoid, rules.Simpson, rules.GaussLegendre),
     *(Space, Discrete, supports.Real, supports.HalfLine, supports.Interval, supports.Simplex),
-    *(supports.Ordered, supports.Covariance, supports.Correlation),
+    *(supports.Ordered, supports.Covariance, supports.Correlation, Bijected),
 ]
 _MAKERS: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in _CLASSES}
 _MAKERS["Target"] = Target.without_density

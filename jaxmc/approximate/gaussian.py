@@ -15,9 +15,9 @@ from jaxmc.diagnostics import weighted
 from jaxmc.diagnostics.columns import Array
 from jaxmc.dist.multivariate import MultivariateNormal, gram
 from jaxmc.draws.cloud import Cloud
-from jaxmc.draws.draws import Draws, problems_of_runs
+from jaxmc.draws.draws import Draws
 from jaxmc.draws.entries import Entries, rounded_density
-from jaxmc.draws.report import Report
+from jaxmc.draws.report import Report, problems_of_runs
 from jaxmc.failure import as_shape, warn_of, whole_number
 from jaxmc.model.space import Space
 from jaxmc.model.target import Target
@@ -100,6 +100,7 @@ class Gaussian:
     space: Space
     unconstrained: MultivariateNormal
     report: Approximate
+    source: Target | None  # The target, if its deterministic sites must come with the draws.
 
     @property
     def mode(self) -> PyTree:
@@ -141,7 +142,7 @@ class Gaussian:
 
     def draws(self, key: Key, n: int) -> Draws:
         values = self.sample(key, (1, whole_number("n", n)))
-        draws = Draws(values, report=self.report)
+        draws = Draws(values, report=self.report).drawn_from(self.source)
         if not is_traced(draws):
             warn_of(draws.problems)
         return draws
@@ -153,6 +154,10 @@ class Gaussian:
         if self.report.batch_shape:
             raise ValueError("These fits came out of vmap: use them inside vmap too.")
         return self
+
+
+def source_of_sites(target: Target) -> Target | None:
+    return target if target.sites is not None and target.sites.derived_shapes else None
 
 
 def require_continuous(target: Target, method: str) -> None:
@@ -185,7 +190,7 @@ def checked(
     error += jnp.finfo(error.dtype).eps * (abs(claimed) + 10)
     shifts, names = abs(mean - own_mean) + noise, tuple(target.space.coordinate_names())
     report = Approximate(log_evidence, error, shifts, sd / own_sd, missed_share, names)
-    return Gaussian(target.space, normal, report)
+    return Gaussian(target.space, normal, report, source_of_sites(target))
 
 
 @jax.jit

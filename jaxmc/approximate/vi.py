@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmc.approximate.elbo import Ascent, ascend
 from jaxmc.approximate.families import Family, FullRank, LowRank
-from jaxmc.approximate.gaussian import Approximate, Gaussian, require_continuous
+from jaxmc.approximate.gaussian import Approximate, Gaussian, require_continuous, source_of_sites
 from jaxmc.approximate.modes import require_few_coordinates
 from jaxmc.chains.starts import find_starts
 from jaxmc.compilation import array_settings
@@ -190,7 +190,7 @@ def _fit(
     fitted: Any = end.family
     if isinstance(fitted, FullRank):
         fitted = MultivariateNormal._of(loc=fitted.loc, factor=fitted.factor)
-    return Variational(target.space, fitted, report)
+    return Variational(target.space, fitted, report, source_of_sites(target))
 
 
 def _pairs(dense_size: int) -> int:

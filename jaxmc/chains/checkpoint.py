@@ -22,7 +22,8 @@ from jaxmc.chains.collect import Collector, as_draws
 from jaxmc.chains.rounds import Warmup, placed
 from jaxmc.chains.store import Store
 from jaxmc.devices import of_all_hosts, spans_hosts
-from jaxmc.draws.draws import Draws, draws_first, draws_last
+from jaxmc.draws.cloud import draws_first, draws_last
+from jaxmc.draws.draws import Draws
 from jaxmc.model.program import Program
 from jaxmc.model.target import Target
 from jaxmc.trees import PyTree

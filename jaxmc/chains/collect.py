@@ -20,7 +20,8 @@ from jaxmc.chains.tracking import Account, Tracked
 from jaxmc.compilation import on_cpu
 from jaxmc.devices import caller_has_mesh, exchange, place, spans_hosts
 from jaxmc.draws.chains import ChainReport, Checkup
-from jaxmc.draws.draws import Draws, draws_first
+from jaxmc.draws.cloud import draws_first
+from jaxmc.draws.draws import Draws
 from jaxmc.draws.running import Overall
 from jaxmc.kernels.base import Kernel, visible
 from jaxmc.memory import byte_count

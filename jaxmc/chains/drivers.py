@@ -40,7 +40,8 @@ from jaxmc.devices import (
 )
 from jaxmc.diagnostics.scores import Scores
 from jaxmc.draws.chains import ChainReport
-from jaxmc.draws.draws import Draws, draws_first
+from jaxmc.draws.cloud import draws_first
+from jaxmc.draws.draws import Draws
 from jaxmc.failure import InferenceWarning, whole_number
 from jaxmc.kernels.base import Kernel, visible
 from jaxmc.kernels.user import adopt

@@ -22,7 +22,8 @@ from jaxmc.chains.stopping import Outlook
 from jaxmc.chains.store import Store
 from jaxmc.devices import of_all_hosts, outside_users_mesh, spans_hosts
 from jaxmc.draws.chains import Checkup
-from jaxmc.draws.draws import Draws, draws_last
+from jaxmc.draws.cloud import draws_last
+from jaxmc.draws.draws import Draws
 from jaxmc.kernels.base import visible
 from jaxmc.model.batch import one_point
 

@@ -88,7 +88,7 @@ def check_kernel(
 
 def _as_positions(draws: PyTree) -> PyTree:
     if isinstance(draws, Draws):
-        draws = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), draws.values)
+        draws = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), draws.of_parameters().values)
     draws = as_arrays(draws)
     shapes = {name: leaf.shape for name, leaf in named_leaves(draws)}
     counts = {shape[0] if shape else 0 for shape in shapes.values()}

@@ -67,7 +67,8 @@ def launch(
         return Launch(state, plan, keep, kernel, starts, None)
 
     shapes, count = kernel.target.space.shapes, chain_count(kernel.target, init, num_chains, mesh)
-    plan, keep = rounds.make_plan(kernel, count, num_warmup, mesh), keep_of(keep, shapes)
+    plan = rounds.make_plan(kernel, count, num_warmup, mesh)
+    keep = keep_of(keep, shapes, kernel.target.sites)
     require_room(request, count, shapes, keep, mesh, plan.round_length)
     starts = given_starts(key, kernel.target, init, count)
     if kernel.updates is None:  # It holds users' functions.

@@ -27,7 +27,8 @@ from jaxmc.derivatives import detached, without_derivative
 from jaxmc.devices import mesh_of, outside_users_mesh, spans_hosts
 from jaxmc.diagnostics.scores import Scores
 from jaxmc.draws.chains import ChainReport
-from jaxmc.draws.draws import Draws, draws_first
+from jaxmc.draws.cloud import draws_first
+from jaxmc.draws.draws import Draws
 from jaxmc.failure import warn_of, whole_number
 from jaxmc.kernels.base import Kernel
 from jaxmc.randomness import as_key
@@ -111,6 +112,7 @@ def sample(
         return draws
     if start.keep is not None:
         return without_derivative(draws, causes, _NOT_KEPT)
+    draws = draws.of_parameters()
     values, scores = posterior_scores(target, draws.cloud.values, causes)
     draws = Draws(
         values, detached(draws.stats), draws.report, scores=Scores(scores), overall=draws.overall

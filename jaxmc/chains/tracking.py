@@ -21,6 +21,7 @@ from jaxmc.model.batch import run_sparingly
 from jaxmc.model.block import select_block
 from jaxmc.model.data import is_list_of_numbers
 from jaxmc.model.program import Program, trace
+from jaxmc.model.sites import Sites
 from jaxmc.model.target import Target
 from jaxmc.trees import Key, PyTree, pytree, static
 
@@ -37,16 +38,19 @@ class Keep:
         return self.program.operations.result
 
 
-def keep_of(keep: Any, position: PyTree) -> Keep | None:
+def keep_of(keep: Any, position: PyTree, sites: Sites | None = None) -> Keep | None:
     """From the user's `keep`, for positions of these shapes."""
 
+    def whole(position: PyTree) -> PyTree:
+        return position if sites is None else sites.complete(position)
+
     def derive(position: PyTree) -> PyTree:
-        return jax.tree.map(jnp.asarray, keep(position), is_leaf=is_list_of_numbers)
+        return jax.tree.map(jnp.asarray, keep(whole(position)), is_leaf=is_list_of_numbers)
 
     if keep is None:
         return None
     if callable(keep):
-        program = trace(derive, position, source=keep)
+        program = trace(derive, position, source=keep, prune=sites is not None)
         if jax.tree.leaves(program.operations.result):
             return Keep(program, True)
         keep = ()
@@ -54,8 +58,11 @@ def keep_of(keep: Any, position: PyTree) -> Keep | None:
         raise TypeError(f"keep must be names, () for none, or a function; got {keep!r}.")
     if keep in ((), []):
         return Keep(trace(lambda _: {}, position), False)
-    selection = select_block(position, [keep] if isinstance(keep, str) else keep, "keep")
-    return Keep(trace(selection.get, position), False)
+    derived = {} if sites is None else sites.derived_shapes
+    names = [keep] if isinstance(keep, str) else keep
+    selection = select_block(position | derived if derived else position, names, "keep")
+    program = trace(lambda own: selection.get(whole(own)), position, prune=sites is not None)
+    return Keep(program, not derived.keys().isdisjoint(selection.names))
 
 
 class Ledger(NamedTuple):

@@ -57,7 +57,7 @@ def evidence(key: Key, target: Target, draws: Draws) -> Evidence:
     >>> round(float(mc.evidence(jax.random.key(1), target, draws).log_evidence), 1)
     -0.7
     """
-    require_draws_of(target, draws)
+    draws = require_draws_of(target, draws)
     require_few_coordinates(target, "mc.evidence")
     draws = detached(draws).as_sample()
     if draws.cloud.size < _FEWEST_DRAWS:

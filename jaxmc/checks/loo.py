@@ -44,7 +44,7 @@ def loo(target: Target, draws: Draws) -> Loo:
 
     The target is from `Target.bayes`, with a `log_likelihood` of one term per observation.
     """
-    require_draws_of(target, draws)
+    draws = require_draws_of(target, draws)
     if is_traced((target, draws)):
         raise TypeError("loo needs values: call it outside jit, vmap and grad.")
     terms = jax.eval_shape(target.terms, target.space.shapes).get("log_likelihood")

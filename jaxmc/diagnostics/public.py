@@ -159,6 +159,11 @@ def _unpack(x: Any) -> tuple[PyTree, int]:
                 "ess() and mcse(), or resample() them first."
             )
         return x.values, len(x.cloud.batch)
+    return checked_arrays(x), 0
+
+
+def checked_arrays(x: Any) -> PyTree:
+    """A user's tree, with an array that has `(chain, draw)` axes at each leaf."""
 
     def checked(path: Any, leaf: Any) -> Array:
         if not isinstance(leaf, jax.Array):
@@ -171,8 +176,8 @@ def _unpack(x: Any) -> tuple[PyTree, int]:
         return leaf
 
     if isinstance(x, jax.Array):
-        return checked((), x), 0
-    return jax.tree.map_with_path(checked, x, is_leaf=is_list_of_numbers), 0
+        return checked((), x)
+    return jax.tree.map_with_path(checked, x, is_leaf=is_list_of_numbers)
 
 
 def _scored(statistic: Statistic, x: Any) -> PyTree:

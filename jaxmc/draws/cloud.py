@@ -178,6 +178,15 @@ def in_a_row(values: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), values)
 
 
+def draws_first(tree: PyTree) -> PyTree:
+    """From a record's `(*shape, draw, chain)` to the user's `(chain, draw, *shape)`."""
+    return jax.tree.map(lambda x: x.transpose(-1, -2, *range(x.ndim - 2)), tree)
+
+
+def draws_last(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.transpose(*range(2, x.ndim), 1, 0), tree)
+
+
 _effective_size = jax.jit(weighted.effective_size)
 
 

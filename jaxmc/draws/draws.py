@@ -1,7 +1,7 @@
 """The one result type."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,12 +12,13 @@ import numpy as np
 from jaxmc.derivatives import detached, moving_as, without_derivative
 from jaxmc.diagnostics.columns import Array
 from jaxmc.diagnostics.scores import Scores
-from jaxmc.draws import resampling, reweighting, saving
+from jaxmc.draws import export, resampling, reweighting, saving
 from jaxmc.draws.chains import ChainReport
 from jaxmc.draws.cloud import Cloud
 from jaxmc.draws.density import Density
+from jaxmc.draws.derived import Sampled, deriving, with_derived
 from jaxmc.draws.entries import picker
-from jaxmc.draws.report import Report
+from jaxmc.draws.report import Report, problems_of_runs
 from jaxmc.draws.running import Overall, RunningReport
 from jaxmc.draws.summary import Summary, tabulate
 from jaxmc.failure import draw_count, one_of, warn_of, whole_number
@@ -82,9 +83,18 @@ class Draws:
         return fields | {"report": self.report.storable(self._cloud)}
 
     def drawn_from(self, target: Target | None, go_on: Any = None) -> "Draws":
-        """Itself, with a note of its target for `reweight`, and of how to `extend` it."""
-        self._target, self._go_on = target, go_on
-        return self
+        """With any deterministic sites of `target`, and a note of it and of how to `extend`."""
+        draws = self if target is None or self.origin is not None else self._completed(target)
+        draws._target, draws._go_on = target, go_on
+        return draws
+
+    def of_parameters(self) -> "Draws":
+        """Without deterministic sites."""
+        if not isinstance(self.origin, Sampled):
+            return self
+        report = self.report.mapped(self.cloud, self.origin.of)
+        overall = self.overall and Overall(*map(self.origin.of, self.overall))
+        return Draws(self._sampled, self._stats, report, None, self.weighting, self.scores, overall)
 
     @property
     def values(self) -> PyTree:
@@ -222,9 +232,7 @@ class Draws:
 
         It is a kernel estimate at `points` places, or for a grid the marginal at its own points.
         """
-        self._require_values("density()")
-        if self._batch:
-            raise ValueError("density() takes one run: jax.tree.map(lambda x: x[i], draws).")
+        self.require_one_run("density()")
         pick = picker(self._values, name)
         return self.report.density(self.cloud, pick, whole_number("points", points, minimum=2))
 
@@ -247,7 +255,8 @@ class Draws:
         of_run = partial(resampling.resample, count=n, method=method, replace=bool(replace))
         values, equal, misplaced = self.cloud.each_run(of_run)(key, self)
         scores = Scores(equal) if is_traced((self.weighting, self.scores)) else None
-        draws = Draws(values, {}, resampling.Resampled(self, misplaced), scores=scores)
+        origin = self.origin if isinstance(self.origin, Sampled) else None
+        draws = Draws(values, {}, resampling.Resampled(self, misplaced), origin, scores=scores)
         if not replace and not is_traced(draws):
             warn_of(draws.problems)
         return draws.drawn_from(self._target)
@@ -258,12 +267,12 @@ class Draws:
         `source` is their own target, which must be given if they came out of `jit` or a file.
         """
         source = self._target if source is None else source
-        if source is None or self.origin is not None:
+        if source is None or self._is_mapped:
             raise ValueError(
                 "reweight() takes no map() or keep= before it, and needs its target: give source= "
                 "for draws that came out of jit or a file."
             )
-        draws = self.as_sample()
+        draws = self.of_parameters().as_sample()
         values, log_weights, report = reweighting.reweight(detached(draws), source, target)
         draws = Draws(values, draws._stats, report, None, log_weights).drawn_from(target)
         if not is_traced(draws):
@@ -284,7 +293,7 @@ class Draws:
                 "extend() needs draws straight from mc.sample, not from map(), jit, grad or a "
                 "file. To extend a run in another process, give mc.sample a checkpoint=."
             )
-        draws = self._go_on(self, num_draws, ess)
+        draws = self._go_on(self.of_parameters(), num_draws, ess)
         warn_of(draws.problems)
         return draws
 
@@ -316,6 +325,33 @@ class Draws:
         caption = self.report.caption(self.num_chains, self.num_draws, self._stats)
         return tabulate(table, caption, self.problems)
 
+    def to_arviz(
+        self,
+        target: Target | None = None,
+        *,
+        dims: Mapping[str, Sequence[str] | str] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        log_likelihood: bool = True,
+    ) -> Any:
+        """ArviZ's posterior, sample statistics and log-likelihoods. Weighted draws are resampled.
+
+        Args:
+            target: For the log-likelihoods, if the draws came out of `jit`, a file or a fit.
+            dims: Names for the axes of a variable, as in `{"beta": ["predictor"]}`.
+            coords: Labels along those axes, as in `{"predictor": ["age", "dose"]}`.
+            log_likelihood: Whether to include them, if the target has one term per observation.
+        """
+        self.require_one_run("to_arviz()")
+        if target is not None:
+            reweighting.require_draws_of(target, self)
+        target = self._target if target is None else target
+        return export.to_arviz(self, target, dims or {}, coords or {}, log_likelihood)
+
+    def require_one_run(self, what: str) -> None:
+        self._require_values(what)
+        if self._batch:
+            raise ValueError(f"{what} takes one run: jax.tree.map(lambda x: x[i], draws).")
+
     def __repr__(self) -> str:
         names = list_names([name for name, _ in named_leaves(self._values)], most=8)
         count = self.report.count(self.num_chains, self.num_draws)
@@ -324,7 +360,7 @@ class Draws:
     def _of_every_step(self, name: str | None, of_kept: Callable[[Cloud], PyTree]) -> PyTree:
         if self.overall is None or name is None:
             return of_kept(self.cloud)
-        if self.origin is None and is_traced((self._values, self.scores)):
+        if not self._is_mapped and is_traced((self._values, self.scores)):
             return moving_as(getattr(self.overall, name), of_kept(self.cloud))
         return getattr(self.overall, name)
 
@@ -338,32 +374,35 @@ class Draws:
 
     @property
     def _sampled(self) -> PyTree:
+        if isinstance(self.origin, Sampled):
+            return self.origin.of(self._values)
         return self._values if self.origin is None else self.origin
+
+    @property
+    def _is_mapped(self) -> bool:
+        return not isinstance(self.origin, Sampled | None)
+
+    def _completed(self, target: Target) -> "Draws":
+        if target.sites is None or set(self._values) != set(target.params):
+            return self
+        if (derive := deriving(target.sites, self.cloud.size)) is None:
+            return self
+        derived = self.cloud._replace(values=self.cloud.map(derive))
+        draws = Draws(
+            self._values | derived.values,
+            self._stats,
+            self.report.mapped(self.cloud, lambda position: position | derive(position)),
+            Sampled(tuple(self._values)),
+            self.weighting,
+            self.scores,
+            with_derived(self.overall, self.report, derived),
+        )
+        if "problems" in vars(self):
+            vars(draws)["problems"] = self.problems
+        return draws
 
     def _require_values(self, what: str) -> None:
         if is_traced(self):
             raise TypeError(
                 f"{what} needs values: return the draws from jit or vmap, then read it."
             )
-
-
-def problems_of_runs(
-    runs: PyTree, batch: tuple[int, ...], check: Callable[[PyTree], list[str]]
-) -> list[str]:
-    """`check` of each run in a tree of NumPy arrays."""
-    if not batch:
-        return check(runs)
-    return [
-        f"Run {', '.join(map(str, index))}: {problem}"
-        for index in np.ndindex(batch)
-        for problem in check(jax.tree.map(lambda leaf, index=index: leaf[index], runs))
-    ]
-
-
-def draws_first(tree: PyTree) -> PyTree:
-    """From a record's `(*shape, draw, chain)` to the user's `(chain, draw, *shape)`."""
-    return jax.tree.map(lambda x: x.transpose(-1, -2, *range(x.ndim - 2)), tree)
-
-
-def draws_last(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x.transpose(*range(2, x.ndim), 1, 0), tree)

@@ -71,6 +71,14 @@ def rounded_density(typical: Array) -> Iterator[str]:
         )
 
 
+def entry_names(values: PyTree) -> dict[str, list[str]]:
+    """For each leaf of one run's draws, the names of its scalar entries."""
+    return {
+        name: [entry_name(name, leaf.shape[2:], i) for i in range(math.prod(leaf.shape[2:]))]
+        for name, leaf in named_leaves(values)
+    }
+
+
 def picker(values: PyTree, name: str) -> Callable[[PyTree], Array]:
     """The function that takes `beta` or `beta[0]` from a position, or from draws."""
     leaves = named_leaves(values)

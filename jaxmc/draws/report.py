@@ -11,6 +11,7 @@ import numpy as np
 from jaxmc.diagnostics.columns import Array
 from jaxmc.draws.cloud import Cloud, in_a_row
 from jaxmc.draws.density import Density, estimate_density
+from jaxmc.draws.joint import Joint, estimate_joint
 from jaxmc.trees import Key, PyTree, pytree
 
 
@@ -89,6 +90,11 @@ class Report(abc.ABC):
         entries = Cloud(pick(cloud.values), cloud.log_weights)
         return estimate_density(entries, self.ess(entries, "mean"), points)
 
+    def joint_density(self, cloud: Cloud, picks: list[Callable[[PyTree], Array]]) -> Joint:
+        """Of two scalar entries of one run."""
+        x, y = (np.asarray(pick(cloud.values)) for pick in picks)
+        return estimate_joint(x, y, cloud.log_weights)
+
     def mapped(self, cloud: Cloud, fn: Callable[[PyTree], PyTree]) -> Self:
         """The report of `draws.map(fn)`."""
         return self
@@ -115,3 +121,16 @@ class EvidenceReport(Report):
 
     def evidence(self) -> tuple[Array, Array]:
         return self.log_evidence, self.log_evidence_error
+
+
+def problems_of_runs(
+    runs: PyTree, batch: tuple[int, ...], check: Callable[[PyTree], list[str]]
+) -> list[str]:
+    """`check` of each run in a tree of NumPy arrays."""
+    if not batch:
+        return check(runs)
+    return [
+        f"Run {', '.join(map(str, index))}: {problem}"
+        for index in np.ndindex(batch)
+        for problem in check(jax.tree.map(lambda leaf, index=index: leaf[index], runs))
+    ]

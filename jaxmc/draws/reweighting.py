@@ -94,9 +94,11 @@ def reweight(draws: Any, source: Target, target: Target) -> tuple[PyTree, jax.Ar
     return _reweight(draws, detached(source), target, is_traced(target))
 
 
-def require_draws_of(target: Target, draws: Any) -> None:
+def require_draws_of(target: Target, draws: Any) -> Any:
+    """The draws of its parameters."""
     if not hasattr(draws, "cloud"):
         raise TypeError(f"draws must be mc.Draws, got a {type(draws).__name__}.")
+    draws = draws.of_parameters()
     if (cloud := draws.cloud).batch:
         raise ValueError("These draws came out of vmap: take one run, or call this inside vmap.")
     wanted, got = (
@@ -104,6 +106,7 @@ def require_draws_of(target: Target, draws: Any) -> None:
     )
     if wanted != got:
         raise ValueError(f"The target has parameters shaped {wanted}, but the draws have {got}.")
+    return draws
 
 
 def _covers(old: Support, new: Support) -> bool:

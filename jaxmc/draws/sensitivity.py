@@ -70,7 +70,7 @@ def sensitivity(target: Target, draws: Draws, by: Any = None) -> Sensitivity:
     >>> bool(found.conflict["mu"]), round(float(found.derivatives["m"]["mu"]), 1)
     (True, 0.5)
     """
-    require_draws_of(target, draws)
+    draws = require_draws_of(target, draws)
     if is_traced((target, draws)):
         raise TypeError("sensitivity needs values: call it outside jit, vmap and grad.")
     if by is None and not target.has_prior:

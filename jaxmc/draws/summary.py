@@ -3,9 +3,11 @@
 import html
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from jaxmc.extras import optional
 from jaxmc.trees import PyTree, entry_name, named_leaves
 
 _MOST_ROWS = 120
@@ -26,6 +28,12 @@ class Summary:
             raise KeyError(f"No row is called {name!r}; the first is {self.names[0]!r}.")
         row = self.names.index(name)
         return {heading: float(column[row]) for heading, column in self.columns.items()}
+
+    def to_pandas(self) -> Any:
+        """A data frame of every row, with the caption and the problems in its `attrs`."""
+        frame = optional("pandas", "pandas").DataFrame(self.columns, self.names, dtype=float)
+        frame.attrs = {"caption": self.caption, "problems": list(self.problems)}
+        return frame
 
     def __repr__(self) -> str:
         rows = [["", *self.columns], *self._rows()]

@@ -13,7 +13,8 @@ from jaxmc.trees import is_traced
 
 def deliver(draws: Draws, target: Target | None) -> Draws:
     """Raise or warn, if the values are known. Under `jax.grad` alone they are."""
-    known: Any = draws.drawn_from(target)
+    draws = draws.drawn_from(target)
+    known: Any = draws
     if is_traced(draws) and is_traced(known := jax.lax.stop_gradient(draws)):
         return draws
     if known.problems and (failure := jax.tree.map(np.asarray, known.report).failure()):

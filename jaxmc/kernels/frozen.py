@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.draws.draws import Draws, draws_first
+from jaxmc.draws.cloud import draws_first
+from jaxmc.draws.draws import Draws
 from jaxmc.kernels.base import Kernel, Tuned, visible
 from jaxmc.model.program import Program
 from jaxmc.trees import Key, PyTree, named_leaves, pytree, static

@@ -5,6 +5,7 @@ the function reads has changed. A `Program` is known by its operations instead, 
 that it closed over are leaves, like data.
 """
 
+import itertools
 import math
 import os
 import zlib
@@ -15,6 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params, subjaxprs
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxmc.devices import outside_users_mesh
 from jaxmc.trees import PyTree, is_traced, is_typed_key, pytree, static
@@ -81,18 +83,29 @@ class Program:
         return jax.tree.unflatten(jax.tree.structure(self.operations.result), outputs)
 
 
-def trace(function: Callable[..., Any], *arguments: PyTree, source: Any = None) -> Program:
+def trace(
+    function: Callable[..., Any], *arguments: PyTree, source: Any = None, prune: bool = False
+) -> Program:
     """Freeze `function` for arguments of these shapes, with its matmuls at full precision.
 
-    `source` is the user's function, if `function` only wraps it.
+    `source` is the user's function, if `function` only wraps it. `prune` drops the operations and
+    the constants that the result does not need.
     """
     with jax.default_matmul_precision("highest"), outside_users_mesh(arguments):
         # The fresh lambda keeps JAX from answering with a trace that it cached earlier.
         closed, result = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*arguments)
-        constants = [_snapshot(constant) for constant in closed.consts]
-    return Program(
-        constants, Operations(function if source is None else source, closed.jaxpr, result)
-    )
+        jaxpr, constants = _pruned(closed) if prune else (closed.jaxpr, closed.consts)
+        constants = [_snapshot(constant) for constant in constants]
+    return Program(constants, Operations(function if source is None else source, jaxpr, result))
+
+
+def _pruned(closed: Any) -> tuple[Jaxpr, list[Any]]:
+    jaxpr, arguments = _detached(closed.jaxpr), len(closed.jaxpr.invars)
+    kept = [False] * len(closed.consts) + [True] * arguments
+    jaxpr, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), kept)
+    constants = list(itertools.compress(closed.consts, used))
+    inputs = jaxpr.invars[len(constants) :]
+    return jaxpr.replace(constvars=jaxpr.invars[: len(constants)], invars=inputs), constants
 
 
 def _detached(jaxpr: Jaxpr) -> Jaxpr:

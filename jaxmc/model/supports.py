@@ -16,7 +16,7 @@ from jaxmc.trees import is_traced, namespace, pytree, static
 Shape: TypeAlias = tuple[int, ...]
 
 # Slack for sums and symmetry in values that were typed in or rounded to float32.
-_TOLERANCE = 1e-4
+TOLERANCE = 1e-4
 
 
 class Support(abc.ABC):
@@ -182,7 +182,7 @@ class Simplex(Support):
         return jnp.log(value[:-1]) - jnp.log(left) + self._centre(value.dtype)
 
     def contains(self, value: Any) -> Any:
-        return (value > 0).all() & (abs(value.sum(-1) - 1) < _TOLERANCE).all()
+        return (value > 0).all() & (abs(value.sum(-1) - 1) < TOLERANCE).all()
 
     def describe(self) -> str:
         return "positive and sum to 1"
@@ -272,8 +272,8 @@ class Correlation(Support):
 
     def contains(self, value: Any) -> Any:
         return (
-            (abs(value - value.mT) < _TOLERANCE).all()
-            & (abs(value.diagonal(0, -2, -1) - 1) < _TOLERANCE).all()
+            (abs(value - value.mT) < TOLERANCE).all()
+            & (abs(value.diagonal(0, -2, -1) - 1) < TOLERANCE).all()
             & (namespace(value).linalg.eigvalsh(value) > 0).all()
         )
 

@@ -10,12 +10,14 @@ import numpy as np
 
 from jaxmc.compilation import is_staged, make_room
 from jaxmc.devices import outside_users_mesh
+from jaxmc.extras import optional
 from jaxmc.model.data import as_arrays
 from jaxmc.model.fingerprint import fingerprint
 from jaxmc.model.program import Operations, Program, trace
+from jaxmc.model.sites import Sites
 from jaxmc.model.space import Space, space_of
 from jaxmc.model.sparing import LARGE_ARRAY, sparing
-from jaxmc.trees import PyTree, named_leaves
+from jaxmc.trees import Key, PyTree, named_leaves
 
 UserFunction: TypeAlias = Callable[..., Any]
 
@@ -44,8 +46,10 @@ class Target:
 
     space: Space
     data: PyTree
-    _terms: dict[str, Program]
-    _functions: dict[str, UserFunction] | None = None  # Not a leaf, so `jit` does not return it.
+    _terms: dict[str, Any]  # A `Program` for each of the user's functions, or one `Sites`.
+    # These are not leaves, so `jit` does not return them.
+    _functions: dict[str, UserFunction] | None = None
+    _numpyro: Any = None
 
     def __init__(self, log_density: UserFunction, params: PyTree, data: Any = None) -> None:
         self._build({"log_density": log_density}, params, data)
@@ -64,6 +68,22 @@ class Target:
         return target
 
     @classmethod
+    def from_numpyro(cls, model: UserFunction, /, *args: Any, **kwargs: Any) -> "Target":
+        """The posterior of `model(*args, **kwargs)`, with a parameter for each latent site.
+
+        The draws of every method also hold the model's deterministic sites.
+        """
+        optional("numpyro", "numpyro")
+        from jaxmc.model.from_numpyro.reading import read
+
+        with outside_users_mesh((args, kwargs)):
+            space, sites, runnable = read(model, args, kwargs)
+        target = cls.tree_unflatten(None, (space, None, {"sites": sites}))
+        target._numpyro = runnable
+        target._make_room()
+        return target
+
+    @classmethod
     def without_density(cls, space: Space) -> "Target":
         """All of a target that a file holds."""
         return cls.tree_unflatten(None, (space, None, {}))
@@ -77,10 +97,33 @@ class Target:
 
     @property
     def has_prior(self) -> bool:
-        return "log_prior" in self._terms
+        return "log_prior" in self._terms or self.sites is not None
+
+    @property
+    def sites(self) -> Sites | None:
+        return self._terms.get("sites")
+
+    @property
+    def prior(self) -> Any:
+        """Of a NumPyro model, as a proposal for `mc.smc`, `mc.abc`, `mc.direct` and the rest."""
+        if self._numpyro is None:
+            raise ValueError("Only a target straight from Target.from_numpyro can draw samples.")
+        return self._numpyro
+
+    def simulate(self, key: Key, position: PyTree) -> dict[str, jax.Array]:
+        """New data for each observed site of a NumPyro model."""
+        return self.prior.simulate(key, position)
+
+    def deterministic(self, position: PyTree) -> dict[str, jax.Array]:
+        """The deterministic sites of a NumPyro model."""
+        if self.sites is None:
+            return {}
+        return self.sites.deterministic(self._cast(position))
 
     def prior_reads_data(self) -> list[bool]:
         """For each leaf of the data."""
+        if self.data is None:
+            return []
         return self._terms["log_prior"].operations.reads[len(self.space.supports) :]
 
     def with_data(self, data: PyTree) -> "Target":
@@ -132,11 +175,9 @@ class Target:
 
     def terms(self, position: PyTree) -> dict[str, jax.Array]:
         """What each of the user's functions returns, by the name of its argument."""
-        position = jax.tree.map(
-            lambda like, value: jnp.asarray(value, like.dtype).reshape(like.shape),
-            self.space.shapes,
-            position,
-        )
+        position = self._cast(position)
+        if self.sites is not None:
+            return self.sites.terms(position)
         return {name: term(position, self.data) for name, term in self._terms.items()}
 
     def log_density_change(self, old: "Target", position: PyTree) -> jax.Array:
@@ -198,6 +239,18 @@ class Target:
         with outside_users_mesh((params, data)):
             self.space, self.data, self._functions = space_of(params), as_arrays(data), functions
         self._terms = {name: self._trace(name, f) for name, f in functions.items()}
+        self._make_room()
+
+    def _cast(self, position: PyTree) -> PyTree:
+        if self.sites is not None:  # A position from its draws has deterministic sites too.
+            position = {name: position[name] for name in self.params}
+        return jax.tree.map(
+            lambda like, value: jnp.asarray(value, like.dtype).reshape(like.shape),
+            self.space.shapes,
+            position,
+        )
+
+    def _make_room(self) -> None:
         if not is_staged(self):
             _before_first_use(tuple(term.operations.checksum for term in self._terms.values()))
 

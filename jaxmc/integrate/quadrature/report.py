@@ -14,6 +14,7 @@ from jaxmc.diagnostics import weighted
 from jaxmc.diagnostics.columns import Array
 from jaxmc.draws.cloud import Cloud, Estimates
 from jaxmc.draws.density import Density, estimate_density, stack_entries
+from jaxmc.draws.joint import Joint
 from jaxmc.draws.report import Report
 from jaxmc.integrate.quadrature.accuracy import Accuracy
 from jaxmc.integrate.quadrature.axes import Listed, by_parameter
@@ -113,6 +114,16 @@ class Quadrature(Report):
             return estimate_density(entries, ess, points)
         masses = [self.marginals[i] for i in which.ravel()]
         return stack_entries(list(map(_marginal_density, axes, masses)), which.shape)
+
+    def joint_density(self, cloud: Cloud, picks: list[Callable[[PyTree], Array]]) -> Joint:
+        is_table = self.sampled is None and not self._is_mapped
+        which = [int(pick(self._axis_numbers())) if is_table else -1 for pick in picks]
+        if min(which) < 0:
+            return super().joint_density(self._scattered(cloud.log_weights), picks)
+        mass = np.exp(np.asarray(cloud.log_weights, float)).reshape(self.grid.counts)
+        mass = np.einsum(mass, range(mass.ndim), which)
+        (x, wide), (y, high) = (map(np.asarray, _cells(self.grid.axes[i])) for i in which)
+        return Joint(x, y, mass / np.outer(wide, high), mass)
 
     def mapped(self, cloud: Cloud, fn: Callable[[PyTree], PyTree]) -> Self:
         program = trace(fn, cloud.shapes)
@@ -240,8 +251,16 @@ def _copies(cells: int) -> int:
 
 @jax.jit
 @array_settings()
-def _marginal_density(axis: Any, mass: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _cells(axis: Any) -> tuple[jax.Array, jax.Array]:
+    """Their values and widths."""
     values, log_weights = axis.points(jnp.arange(axis.count))
-    density = mass if isinstance(axis, Listed) else mass / jnp.exp(log_weights)
+    return values, jnp.ones(axis.count) if isinstance(axis, Listed) else jnp.exp(log_weights)
+
+
+@jax.jit
+@array_settings()
+def _marginal_density(axis: Any, mass: jax.Array) -> tuple[jax.Array, jax.Array]:
+    values, widths = _cells(axis)
+    density = mass / widths
     rising = values[0] <= values[-1]
     return jnp.where(rising, values, values[::-1]), jnp.where(rising, density, density[::-1])
