@@ -11,6 +11,7 @@ from matplotlib.text import Text
 from scipy import stats
 
 import jaxmc as mc
+from jaxmc.plot import marginals
 
 pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("pyplot")]
 
@@ -75,12 +76,14 @@ def test_autocorrelation_is_that_of_the_diagnostics():
     np.testing.assert_allclose(own, mc.diagnostics.autocorrelation(x[:2], 5)[1], atol=1e-5)
 
 
-def test_densities_and_intervals_honour_weights(weighted, grid):
+@pytest.mark.parametrize("most", [150_000, 10**6])
+def test_densities_and_intervals_honour_weights(weighted, grid, most, monkeypatch):
     results = {"weighted": weighted, "grid": grid, "chains": {"x": CHAINS}}
     axes = mc.plot.compare(results)
     assert legend(axes[0]) == list(results)
     for line in [*axes[0].lines, *axes[1].lines, *mc.plot.density(weighted, "x[1]").lines]:
         np.testing.assert_allclose(line.get_ydata(), stats.norm.pdf(line.get_xdata()), atol=0.02)
+    monkeypatch.setattr(marginals, "_ENOUGH_DRAWS", most)
     ax = mc.plot.forest(results)
     assert [label.get_text() for label in ax.get_yticklabels()] == ["x[0]", "x[1]"]
     ends = np.array([lines.get_segments() for lines in ax.collections])[..., 0].reshape(3, 2, 2, 2)

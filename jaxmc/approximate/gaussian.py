@@ -95,7 +95,7 @@ class Approximate(Report):
 
 @pytree
 class Gaussian:
-    """It is a proposal: `sample` and `log_prob` are on the user's scale, Jacobian included."""
+    """From `mc.laplace` or `mc.vi`. It is a proposal on the user's scale, Jacobian included."""
 
     space: Space
     unconstrained: MultivariateNormal
@@ -114,24 +114,29 @@ class Gaussian:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """Of the unconstrained coordinates."""
         return self.report.names
 
     @property
     def log_evidence(self) -> jax.Array:
+        """By Laplace's formula, or for `mc.vi` by importance sampling from the fit."""
         return self.report.log_evidence
 
     @property
     def log_evidence_error(self) -> jax.Array:
+        """An estimate of how far `log_evidence` is off."""
         return self.report.log_evidence_error
 
     @cached_property
     def problems(self) -> list[str]:
+        """One sentence for each sign that the fit is poor."""
         if is_traced(self):
             raise TypeError("problems needs values: return the fit from jit or vmap, then read it.")
         report = jax.tree.map(np.asarray, self.report)
         return problems_of_runs(report, report.batch_shape, lambda run: run.problems(None, None))
 
     def sample(self, key: Key, shape: int | tuple[int, ...] = ()) -> PyTree:
+        """Positions, with leading axes of this `shape`."""
         return _sample(self._single(), as_key(key), as_shape(shape))
 
     def log_prob(self, x: PyTree) -> jax.Array:
@@ -141,6 +146,7 @@ class Gaussian:
         return _log_prob(self._single(), x)
 
     def draws(self, key: Key, n: int) -> Draws:
+        """`n` draws, whose `mcse()` includes the estimated bias of the fit."""
         values = self.sample(key, (1, whole_number("n", n)))
         draws = Draws(values, report=self.report).drawn_from(self.source)
         if not is_traced(draws):

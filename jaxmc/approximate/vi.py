@@ -80,14 +80,18 @@ class Verdict(Approximate):
 
 @pytree
 class Variational(Gaussian):
+    """A fit from `mc.vi` has these too."""
+
     report: Verdict
 
     @property
     def pareto_k(self) -> jax.Array:
+        """The tail shape of the posterior's ratio to the fit; above 0.7 the fit is poor."""
         return self.report.pareto_k
 
     @property
     def elbo(self) -> jax.Array:
+        """The evidence lower bound that was reached."""
         return self.report.elbo
 
     @property

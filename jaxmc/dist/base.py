@@ -24,10 +24,9 @@ _MASS = Rule(lambda x: (x > 0) & (x <= 1), "above 0 and at most 1")
 
 
 class Distribution(abc.ABC):
-    """One distribution, or a batch of them where the parameters are arrays.
+    """One distribution, or a batch of them where the parameters are arrays."""
 
-    Subclasses write the private methods, which see parameters and values as JAX arrays.
-    """
+    # Subclasses write the private methods, which see parameters and values as JAX arrays.
 
     # The parameters to show, each with its number of axes beyond the batch. The first is stored.
     _parameters: ClassVar[dict[str, int]]

@@ -98,10 +98,12 @@ class Draws:
 
     @property
     def values(self) -> PyTree:
+        """The pytree of draws, with leading `(chain, draw)` axes. `draws["mu"]` is one entry."""
         return without_derivative(self._values, self.scores, _RAW)
 
     @property
     def stats(self) -> dict[str, Any]:
+        """The kernel's statistics for each draw."""
         return without_derivative(self._stats, self.scores, _RAW)
 
     def __getitem__(self, name: Any) -> PyTree:
@@ -113,6 +115,7 @@ class Draws:
 
     @property
     def num_chains(self) -> int:
+        """One, for independent draws."""
         if isinstance(self.report, RunningReport):
             return int(self.report.odd_chains.shape[-2])
         return int(jax.tree.leaves(self._values)[0].shape[len(self._batch)])
@@ -165,9 +168,11 @@ class Draws:
         return self._cloud
 
     def mean(self) -> PyTree:
+        """The posterior mean of each entry."""
         return self._of_every_step("mean", self.report.mean)
 
     def sd(self) -> PyTree:
+        """The posterior standard deviation of each entry."""
         return self._of_every_step("sd", self.report.sd)
 
     def quantile(self, q: Any) -> PyTree:

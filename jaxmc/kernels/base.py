@@ -20,6 +20,7 @@ class State:
     stats: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def replace(self, **changes: Any) -> Self:
+        """A copy with a new `position` or `stats`."""
         return dataclasses.replace(self, **changes)
 
 

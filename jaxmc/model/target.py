@@ -93,6 +93,7 @@ class Target:
 
     @property
     def params(self) -> PyTree:
+        """The pytree of supports."""
         return self.space.params
 
     @property

@@ -13,7 +13,7 @@ from jaxmc.draws.joint import edges_for, weights_of
 from jaxmc.model.data import as_numbers
 from jaxmc.plot import panels
 from jaxmc.plot.panels import Axes
-from jaxmc.plot.selection import as_draws
+from jaxmc.plot.selection import as_draws, some_draws, values_of
 from jaxmc.trees import named_leaves
 
 _BINS = 50
@@ -76,9 +76,11 @@ def predictive(
     data = as_numbers("observed", observed[name] if isinstance(observed, dict) else observed)
     if data.shape != new.shape[2:] or not data.size:
         raise ValueError(f"observed has shape {data.shape}, and one replica {new.shape[2:]}.")
-    shares = weights_of(replicas.weighting, replicas.cloud.size)
     if statistic is None:
-        return _distributions(panels.one_panel(ax), new, shares, data.ravel(), name)
+        count = int(np.clip(_MOST_NUMBERS // data.size, 20, _REPLICAS))
+        rows = values_of(replicas, name, some_draws(replicas, count)).reshape(count, -1)
+        return _distributions(panels.one_panel(ax), rows.astype(float), data.ravel(), name)
+    shares = weights_of(replicas.weighting, replicas.cloud.size)
     own = np.asarray(statistic(jnp.asarray(data)))
     if own.shape:
         raise ValueError(f"statistic must give one number for a data set, got shape {own.shape}.")
@@ -87,10 +89,7 @@ def predictive(
     return _histogram(panels.one_panel(ax), values, shares, own, title)
 
 
-def _distributions(ax: Axes, new: Any, shares: np.ndarray, data: np.ndarray, name: str) -> Axes:
-    count = int(np.clip(_MOST_NUMBERS // data.size, 20, _REPLICAS))
-    chosen = np.random.default_rng(0).choice(len(shares), count, p=shares / shares.sum())
-    rows = np.asarray(new[np.unravel_index(chosen, new.shape[:2])], float).reshape(count, -1)
+def _distributions(ax: Axes, rows: np.ndarray, data: np.ndarray, name: str) -> Axes:
     rows, data = np.sort(rows, axis=1), np.sort(data).astype(float)
     low = min(data[0], np.nanquantile(rows[:, 0], 0.05, method="lower"))
     high = max(data[-1], np.nanquantile(rows[:, -1], 0.95, method="higher"))

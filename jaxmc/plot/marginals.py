@@ -11,10 +11,11 @@ from jaxmc.draws.draws import Draws
 from jaxmc.draws.entries import picker
 from jaxmc.plot import panels
 from jaxmc.plot.panels import Axes
-from jaxmc.plot.selection import Names, as_draws, as_labelled, choose, values_of
+from jaxmc.plot.selection import Names, as_draws, as_labelled, choose, some_draws, values_of
 
 _ROWS_BY_DEFAULT, _MOST_ROWS = 40, 500
 _TAIL = 1e-3
+_ENOUGH_DRAWS = 2**18  # To place a 5% quantile within 0.005 sd, which is less than a pixel.
 _LINE_STYLES = ("-", "--", "-.", ":")
 
 
@@ -98,6 +99,10 @@ def _is_discrete(draws: Draws, name: str, found: Density) -> bool:
 
 def _quantiles(draws: Draws, names: list[str], levels: list[float]) -> np.ndarray:
     """`(level, entry)`."""
+    if draws.report.is_sample and draws.cloud.size > _ENOUGH_DRAWS:
+        which = some_draws(draws, _ENOUGH_DRAWS)
+        few = Draws([values_of(draws, name, which)[None] for name in names])
+        return np.stack(few.quantile(levels), axis=1)
     if draws.report.is_sample:
         cloud = draws.cloud._replace(values=[values_of(draws, name) for name in names])
         return np.stack(cloud.quantile(np.array(levels)), axis=1)

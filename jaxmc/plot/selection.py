@@ -11,6 +11,7 @@ from jaxmc.diagnostics.columns import in_host_memory
 from jaxmc.diagnostics.public import checked_arrays
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.entries import entry_names, picker
+from jaxmc.draws.joint import weights_of
 from jaxmc.trees import list_names
 
 Names: TypeAlias = str | Sequence[str] | None
@@ -51,10 +52,18 @@ def choose(results: list[Draws], names: Names, by_default: int, most: int) -> Sh
     return Shown(chosen, "")
 
 
-def values_of(draws: Draws, name: str) -> np.ndarray:
-    """Of one entry, with `(chain, draw)` axes."""
+def some_draws(draws: Draws, count: int) -> tuple[np.ndarray, ...]:
+    """The indices of `count` draws, picked at random by their weights."""
+    below = weights_of(draws.weighting, draws.cloud.size).cumsum()
+    shares = np.sort(np.random.default_rng(0).random(count))
+    chosen = below.searchsorted(shares * below[-1], "right")
+    return np.unravel_index(chosen, (draws.num_chains, draws.num_draws))
+
+
+def values_of(draws: Draws, name: str, which: Any = ...) -> np.ndarray:
+    """Of one entry, with `(chain, draw)` axes; or at the indices `which`."""
     on_host = jax.tree.map(_viewed, draws.cloud.values)
-    return np.ascontiguousarray(picker(on_host, name)(on_host))
+    return np.ascontiguousarray(picker(on_host, name)(on_host)[which])
 
 
 def _viewed(leaf: Any) -> Any:
