@@ -21,8 +21,9 @@ examples."""
 MEMBERS = {
     mc.Target: "bayes from_numpyro params log_density prior simulate deterministic",
     mc.Draws: """values stats num_chains num_draws log_weights log_evidence log_evidence_error
-        divergences interrupted problems mean sd quantile interval mcse ess rhat summary density map
-        expect probability predictive resample reweight of_parameters extend save to_arviz""",
+        divergences interrupted is_float64 problems mean sd quantile interval mcse ess rhat summary
+        density map expect probability predictive resample reweight of_parameters extend save
+        to_arviz""",
     mc.State: "replace",
 }
 NEVER_CALLED = {"Distribution", "Update"}

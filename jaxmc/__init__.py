@@ -39,6 +39,8 @@ from jaxmc.model.supports import (
 )
 from jaxmc.model.target import Target
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Draws",
     "InferenceError",

@@ -1,6 +1,9 @@
 """How inference fails: an error when there is no answer, a warning when it is doubtful."""
 
+import inspect
+import itertools
 import operator
+import traceback
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,10 +20,13 @@ class InferenceWarning(UserWarning):
     """Draws exist but a check failed. The same sentences are in `draws.problems`."""
 
 
-def warn_of(problems: list[str], stacklevel: int = 3) -> None:
-    """By default, warn the caller of the function that calls this."""
+def warn_of(problems: list[str]) -> None:
+    """At the line of the user's program that led here."""
     if problems:
-        warnings.warn("\n".join(problems), InferenceWarning, stacklevel=stacklevel)
+        frame = inspect.currentframe()
+        modules = (own.f_globals.get("__name__", "") for own, _ in traceback.walk_stack(frame))
+        inside = itertools.takewhile(lambda name: name.startswith("jaxmc."), modules)
+        warnings.warn("\n".join(problems), InferenceWarning, stacklevel=len(list(inside)) + 1)
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:

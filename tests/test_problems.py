@@ -61,13 +61,9 @@ def test_a_funnel_names_its_scale():
         return norm.logpdf(p["v"], 0, 3) + norm.logpdf(p["x"], 0, jnp.exp(p["v"] / 2)).sum()
 
     target = mc.Target(log_density, {"v": mc.real(), "x": mc.real(9)})
-    assert "diverged, mostly where v is small" in sampled_problems(target, num_draws=500)
+    assert "diverged, mostly where v is small" in sampled_problems(mc.hmc(target), num_draws=500)
 
 
 @pytest.mark.parametrize("support", [mc.real(), mc.positive()], ids=["real", "positive"])
 def test_an_improper_posterior(support):
     assert "proper" in sampled_problems(of_x(lambda x: 0 * x, support))
-
-
-def test_a_log_density_too_large_for_float32():
-    assert "jax_enable_x64" in sampled_problems(of_x(lambda x: -(x**2) / 2 - 1e8, mc.real()))

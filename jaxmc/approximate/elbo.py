@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxmc.approximate.families import Family, FullRank, Step
 from jaxmc.model.batch import map_points
@@ -23,7 +22,7 @@ _APPROACH_POWER = 0.8
 _LONGEST_APPROACH = 500
 _CALM = 0.3  # The mean square of the gradient in the scales.
 _CALM_STEPS = 10
-_MULTIPLES = 4.0 ** np.array([1.5, 0, -0.5, -1.5, -3, -5, -8])  # Of the natural step of the mean.
+_MULTIPLES = [4.0**power for power in (1.5, 0, -0.5, -1.5, -3, -5, -8)]  # Of the natural step.
 _FIRST_BLOCK = 20
 _SLOWDOWNS = 4
 _SLOWER = 0.4
@@ -101,7 +100,7 @@ def ascend(
 
     def search(family: Family, found: Step, free: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The best multiple of the shift for these draws, and what it gains."""
-        multiples = jnp.append(_MULTIPLES, 0)
+        multiples = jnp.array([*_MULTIPLES, 0])
         tried = free[:, None] + multiples[:, None] * travel(family, found.shift)[..., None]
         heights = map_points(target.unconstrained_log_density, tried.reshape(size, -1))
         heights = heights.reshape(len(multiples), -1)

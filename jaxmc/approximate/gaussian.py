@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxmc.approximate.mixture import Mixture, weigh_points
 from jaxmc.approximate.modes import discrete_coordinates, log_gaussian_volume
@@ -16,11 +17,13 @@ from jaxmc.diagnostics.columns import Array
 from jaxmc.dist.multivariate import MultivariateNormal, gram
 from jaxmc.draws.cloud import Cloud
 from jaxmc.draws.draws import Draws
-from jaxmc.draws.entries import Entries, rounded_density
+from jaxmc.draws.entries import Entries, rounded_density, with_noise
 from jaxmc.draws.report import Report, problems_of_runs
 from jaxmc.failure import as_shape, warn_of, whole_number
+from jaxmc.model.rounding import POINTS, check_rounding
 from jaxmc.model.space import Space
 from jaxmc.model.target import Target
+from jaxmc.precision import holds_float64, in_own_precision, methods_in_own_precision
 from jaxmc.randomness import as_key, fast_key
 from jaxmc.trees import Key, PyTree, is_traced, list_names, pytree, static
 
@@ -94,6 +97,7 @@ class Approximate(Report):
 
 
 @pytree
+@methods_in_own_precision
 class Gaussian:
     """From `mc.laplace` or `mc.vi`. It is a proposal on the user's scale, Jacobian included."""
 
@@ -103,11 +107,17 @@ class Gaussian:
     source: Target | None  # The target, if its deterministic sites must come with the draws.
 
     @property
+    def is_float64(self) -> bool:
+        return holds_float64(self.report.log_evidence)
+
+    @property
+    @in_own_precision
     def mode(self) -> PyTree:
         """The position at the centre."""
         return Cloud(None, None, self.report.batch_shape).each_run(_centre)(self)
 
     @property
+    @in_own_precision
     def covariance(self) -> jax.Array:
         """Of the unconstrained coordinates, in the order of `names`."""
         return gram(self.unconstrained.factor)
@@ -160,6 +170,20 @@ class Gaussian:
         if self.report.batch_shape:
             raise ValueError("These fits came out of vmap: use them inside vmap too.")
         return self
+
+
+def vetted(fit: Gaussian, target: Target) -> None:
+    """Warn of a fit's problems, unless float64 may cure them."""
+    points = Partial(_typical, fit)
+    noise = check_rounding(target, points, bool(fit.problems))
+    vars(fit)["problems"] = with_noise(fit.problems, noise)
+    warn_of(fit.problems)
+
+
+def _typical(fit: Gaussian) -> PyTree:
+    normal = fit.unconstrained
+    white = np.random.default_rng(0).standard_normal((POINTS, fit.space.size), np.float32)
+    return jax.vmap(lambda z: fit.space.constrain(normal.loc + normal.factor @ z)[0])(white)
 
 
 def source_of_sites(target: Target) -> Target | None:

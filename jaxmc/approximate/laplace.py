@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.approximate.ascent import NO_CURVATURE, Peak, derivatives
-from jaxmc.approximate.gaussian import Gaussian, checked, require_continuous
+from jaxmc.approximate.gaussian import Gaussian, checked, require_continuous, vetted
 from jaxmc.approximate.modes import (
     Modes,
     find_modes,
@@ -19,13 +19,15 @@ from jaxmc.chains.starts import describe
 from jaxmc.compilation import array_settings
 from jaxmc.derivatives import detached, tangent_only
 from jaxmc.dist.multivariate import MultivariateNormal
-from jaxmc.failure import InferenceError, warn_of
+from jaxmc.failure import InferenceError
 from jaxmc.model.target import Target, as_target
+from jaxmc.precision import widening
 from jaxmc.trees import PyTree, is_traced
 
 _COARSEST = 0.1  # The gap between floats, in sds of one coordinate given the others.
 
 
+@widening
 def laplace(target: Target, *, init: PyTree = None) -> Gaussian:
     """A Gaussian in unconstrained space, at the mode and with the curvature there.
 
@@ -46,7 +48,7 @@ def laplace(target: Target, *, init: PyTree = None) -> Gaussian:
     if not is_traced(known := detached(fit)):
         if np.isnan(known.log_evidence):
             raise InferenceError(_explain(detached(target), detached(peak), np.asarray(coarse)))
-        warn_of(known.problems)
+        vetted(known if is_traced(fit) else fit, target)
     return fit
 
 

@@ -10,7 +10,13 @@ import numpy as np
 
 from jaxmc.approximate.elbo import Ascent, ascend
 from jaxmc.approximate.families import Family, FullRank, LowRank
-from jaxmc.approximate.gaussian import Approximate, Gaussian, require_continuous, source_of_sites
+from jaxmc.approximate.gaussian import (
+    Approximate,
+    Gaussian,
+    require_continuous,
+    source_of_sites,
+    vetted,
+)
 from jaxmc.approximate.modes import require_few_coordinates
 from jaxmc.chains.starts import find_starts
 from jaxmc.compilation import array_settings
@@ -18,10 +24,11 @@ from jaxmc.derivatives import refuse_derivatives
 from jaxmc.diagnostics import pareto, weighted
 from jaxmc.diagnostics.columns import Array
 from jaxmc.dist.multivariate import MultivariateNormal
-from jaxmc.failure import InferenceError, one_of, warn_of, whole_number
+from jaxmc.failure import InferenceError, one_of, whole_number
 from jaxmc.model.batch import map_points
 from jaxmc.model.target import Target, as_target
 from jaxmc.normals import standard_normal
+from jaxmc.precision import widening
 from jaxmc.randomness import as_key, fast_key
 from jaxmc.trees import Key, PyTree, is_traced, pytree
 
@@ -103,6 +110,7 @@ class Variational(Gaussian):
         )
 
 
+@widening
 def vi(
     key: Key,
     target: Target,
@@ -144,13 +152,13 @@ def vi(
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be like optax.adam(0.05), got {optimizer!r}.")
     start = None if init is None else target.space.unconstrain(target.space.as_start(init))
-    target, start = refuse_derivatives((target, start), _NO_GRADIENT)
+    fixed, start = refuse_derivatives((target, start), _NO_GRADIENT)
     steps = whole_number("max_steps", max_steps)
-    fit = _fit(key, target, start, rank, optimizer or _natural_steps(), steps)
+    fit = _fit(key, fixed, start, rank, optimizer or _natural_steps(), steps)
     if not is_traced(fit):
         if failure := fit.problems and fit.report.failure():
             raise InferenceError(failure)
-        warn_of(fit.problems)
+        vetted(fit, target)
     return fit
 
 

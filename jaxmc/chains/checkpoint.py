@@ -26,7 +26,9 @@ from jaxmc.draws.cloud import draws_first, draws_last
 from jaxmc.draws.draws import Draws
 from jaxmc.model.program import Program
 from jaxmc.model.target import Target
+from jaxmc.precision import holds_float64, in_float64, start_again
 from jaxmc.trees import PyTree
+from jaxmc.widening import in_64_bit_mode
 
 SECONDS_BETWEEN_SAVES = (2.0, 10.0)  # Before the first, and before the others.
 
@@ -38,6 +40,8 @@ class Checkpoint:
         """Nothing in the directory changes before the first save."""
         self._archive, self._identity = archive, own_identity
         self._states, self._saved = _latest(archive)
+        if self._saved and holds_float64(self._saved["identity"]["probes"]):
+            start_again()
         found = self._saved and identity.differences(self._saved["identity"], own_identity, target)
         if found:
             raise ValueError(
@@ -71,6 +75,10 @@ class Checkpoint:
     def read_draws(self, store: Store) -> None:
         assert self.sampling is not None
         _read_draws(self._archive, self.sampling, store)
+
+    def discard_warmup(self) -> None:
+        self.wait()
+        self._archive.keep_only("state", [])
 
     def is_due(self) -> bool:
         is_due = time.monotonic() - self._last_save >= self._interval
@@ -144,6 +152,12 @@ def draws_so_far(path: Path) -> Draws:
     saved = _latest(archive)[1]
     if not (sampling := saved and saved["sampling"]):
         raise ValueError(f"The run in {path} has no draws yet. Resume it with the same call.")
+    if holds_float64((sampling["no_rows"], sampling["account"])) and not in_64_bit_mode():
+        return in_float64(_as_result, archive, sampling)
+    return _as_result(archive, sampling)
+
+
+def _as_result(archive: Archive, sampling: dict[str, Any]) -> Draws:
     store = Store(sampling["no_rows"])
     store.reserve(sampling["steps"] // sampling["stride"], True)
     _read_draws(archive, sampling, store)

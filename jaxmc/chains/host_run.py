@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,8 @@ from jaxmc.chains.interrupt import deferred_interrupt
 from jaxmc.chains.launch import Launch
 from jaxmc.chains.progress import Progress
 from jaxmc.chains.request import Request, fits_on_all, request_of, require_room
-from jaxmc.chains.rounds import Plan, Warmup
+from jaxmc.chains.rescue import can_narrow, narrowed
+from jaxmc.chains.rounds import Warmup
 from jaxmc.chains.runner import Runner
 from jaxmc.chains.stopping import Outlook
 from jaxmc.chains.store import Store
@@ -24,21 +26,40 @@ from jaxmc.devices import of_all_hosts, outside_users_mesh, spans_hosts
 from jaxmc.draws.chains import Checkup
 from jaxmc.draws.cloud import draws_last
 from jaxmc.draws.draws import Draws
+from jaxmc.draws.entries import with_noise
 from jaxmc.kernels.base import visible
 from jaxmc.model.batch import one_point
+from jaxmc.model.rounding import prepare_check
+from jaxmc.precision import StartAgain, staying
 
 _CHEAP_COPY = 2**25  # Bytes.
+_ROUNDS_AFTER_ARRIVAL = 3
+_OVERDUE_ROUND = 64
 
 
 def sample_on_host(
-    start: Launch, request: Request, checkpoint: Checkpoint | None, progress: bool | None
+    start: Launch,
+    request: Request,
+    checkpoint: Checkpoint | None,
+    progress: bool | None,
+    may_narrow: bool = False,
 ) -> Draws:
+    """`may_narrow` lets a run that diverges give way to one with another kernel."""
     plan, keep = start.plan, start.keep
     state = checkpoint.warmup(start.state) if checkpoint else start.state
     saved = checkpoint.sampling if checkpoint else None
-    runner = Runner(state.kernel, state.chains, plan.round_length, plan.mesh)
-    if saved is None:
-        state = _warm_up(state, plan, runner, checkpoint, progress)
+    runner = warming = Runner(state.kernel, state.chains, plan.round_length, plan.mesh)
+    try:
+        if saved is None:
+            state = _warm_up(start._replace(state=state), runner, checkpoint, progress)
+        with nullcontext() if saved is None else staying():  # Draws that were saved stay.
+            noise = rounds.check_chains(
+                start.kernel.target, state, not state.drift.stationary and plan.stops_early
+            )
+    except StartAgain:
+        if checkpoint is not None:
+            checkpoint.discard_warmup()
+        raise
     kernel, chains = state.kernel, state.chains
     if request.is_tracked(keep):
         kernel, states = tracking.track(kernel, keep, chains.states)
@@ -54,22 +75,40 @@ def sample_on_host(
         thin=max(request.thin, 1),
     )
     collector = Collector(runner, kernel, chains, report if saved is None else saved["report"])
-    run = _HostRun(start._replace(state=state), collector, request, progress)
+    run = _HostRun(start._replace(state=state), collector, request, progress, noise)
     if checkpoint is not None and saved is not None:
         run.resume(saved["steps"], checkpoint.read_draws)
         if Request(*saved["request"]) == request:
             run.outlook = Outlook(*saved["outlook"])
-    return run.finish(checkpoint)
+    with suppress(_Diverged):
+        return run.finish(checkpoint, may_narrow and checkpoint is None and can_narrow(start))
+    del run, collector  # Its draws would take memory from the next.
+    return sample_on_host(narrowed(start._replace(state=state), warming), request, None, progress)
+
+
+class _Diverged(Exception):
+    pass
 
 
 def _warm_up(
-    state: Warmup, plan: Plan, runner: Runner, checkpoint: Checkpoint | None, progress: bool | None
+    start: Launch, runner: Runner, checkpoint: Checkpoint | None, progress: bool | None
 ) -> Warmup:
+    state, plan, target = start.state, start.plan, start.kernel.target
+    if target is not None and not spans_hosts(plan.mesh):
+        prepare_check(target, rounds.some_positions(state))
+
+    def watch_rounding(state: Warmup) -> None:
+        """Early, since warm-up can spend its whole budget on a density that is mostly noise."""
+        is_late = int(state.rounds) == _OVERDUE_ROUND
+        if int(state.drift.rounds) == _ROUNDS_AFTER_ARRIVAL or is_late:
+            rounds.check_chains(target, state, is_late)
+
     if checkpoint is None:
-        return rounds.finish_on_host(state, plan, runner, progress)
+        return rounds.finish_on_host(state, plan, runner, progress, watch_rounding)
     with deferred_interrupt(not spans_hosts(plan.mesh)) as pressed:
 
         def after_round(state: Warmup) -> None:
+            watch_rounding(state)
             if (stops := pressed()) or checkpoint.is_due():
                 checkpoint.save(state)
             if stops:
@@ -84,10 +123,15 @@ def _warm_up(
 
 class _HostRun:
     def __init__(
-        self, start: Launch, collector: Collector, request: Request, progress: bool | None
+        self,
+        start: Launch,
+        collector: Collector,
+        request: Request,
+        progress: bool | None,
+        noise: Any,
     ) -> None:
         self.warm, self.keep, self.target = start.state, start.keep, start.kernel.target
-        self.collector, self.progress = collector, progress
+        self.collector, self.progress, self.noise = collector, progress, noise
         self.mesh, self.num_chains = collector.runner.mesh, collector.runner.num_chains
         self.ask(request)
 
@@ -115,7 +159,7 @@ class _HostRun:
         collector.store.reserve(self._goal() // collector.stride, self._is_copy_costly)
         fill(collector.store)
 
-    def finish(self, checkpoint: Checkpoint | None) -> Draws:
+    def finish(self, checkpoint: Checkpoint | None, gives_way: bool = False) -> Draws:
         collector = self.collector
 
         def save(finished: bool) -> None:
@@ -143,6 +187,8 @@ class _HostRun:
                 checkup = collector.checkup() if collector.steps >= self._goal() else None
                 if checkpoint is not None:
                     checkpoint.wait()
+                if gives_way and checkup is not None and checkup.diverges:
+                    raise _Diverged
                 if checkup is None or not self._goes_on(checkup):
                     break
             if checkpoint is not None:
@@ -158,10 +204,10 @@ class _HostRun:
             collector.report = replace(collector.report, interrupted=True)
         if checkup is None or collector.report.out_of_memory:
             checkup = collector.checkup()
-        problems = checkup.problems()
+        problems = with_noise(checkup.problems(), self.noise)
         if checkpoint is not None:
             checkpoint.wait()
-        draws = collector.result()
+        draws = collector.result().replace(noise=self.noise)
         vars(draws)["problems"] = problems  # Fills the cache with checks already made.
         collector.store = collector.store.emptied()
         return draws.drawn_from(self.target, self.extend)

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmc.compilation import light_jit
 from jaxmc.devices import of_all_hosts, to_host
 from jaxmc.kernels.base import Kernel
 from jaxmc.model.program import Program
+from jaxmc.model.rounding import heights
 from jaxmc.model.target import Point, Target
 from jaxmc.trees import Key, PyTree, is_typed_key
 
@@ -54,9 +54,9 @@ def differences(old: dict[str, Any], new: dict[str, Any], target: Target | None)
     is_same = old["functions"] == new["functions"]
     if target is not None:
         # Another JAX may trace the same functions differently, and no trace shows a callback.
-        free, heights = old["probes"]
+        free, stored = old["probes"]
         is_same |= old["jax"] != new["jax"]
-        is_same &= np.allclose(_heights(target, free), heights, rtol=1e-4, atol=1e-5)
+        is_same &= np.allclose(heights(target, free), stored, rtol=1e-4, atol=1e-5)
     if is_same:
         return []
     return ["the model's or the kernel's functions, or values that they close over"]
@@ -69,11 +69,6 @@ def require_same_on_all_hosts(identity: dict[str, Any], request: Any, mesh: Mesh
             "The hosts of a mesh must all make the same call, with one key, model and data: "
             "jaxmc divides the chains among them."
         )
-
-
-@light_jit()
-def _heights(target: Target, free: jax.Array) -> jax.Array:
-    return jax.lax.map(target.unconstrained_log_density, free)
 
 
 def _shape_text(x: Any) -> str:

@@ -16,10 +16,12 @@ from jaxmc.chains.runner import Runner, advance_on
 from jaxmc.chains.stepping import Chains, Record
 from jaxmc.chains.survey import Survey
 from jaxmc.compilation import light_jit
-from jaxmc.devices import device_count, place
+from jaxmc.devices import device_count, is_local, place
 from jaxmc.failure import whole_number
 from jaxmc.kernels.base import Kernel, visible
-from jaxmc.trees import PyTree, select
+from jaxmc.model.rounding import POINTS, check_rounding, may_be_coarse
+from jaxmc.model.target import Target
+from jaxmc.trees import PyTree, is_traced, namespace, select
 
 _MOVES_PER_ROUND = 512
 _ROUND_LENGTHS = (4, 64)
@@ -118,6 +120,26 @@ def finish_staged(state: Warmup, plan: Plan) -> Warmup:
     if not plan.rounds:
         return state._replace(chains=advance(state.kernel, state.chains, plan.extra_steps)[0])
     return jax.lax.while_loop(lambda state: ~state.done, one_round, state)
+
+
+def check_chains(
+    target: Target | None, state: Warmup, is_troubled: bool = False
+) -> jax.Array | None:
+    """`check_rounding` where the chains stand."""
+    if target is None or not may_be_coarse(target) or (some := some_positions(state)) is None:
+        return None
+    return check_rounding(target, some, is_troubled)
+
+
+def some_positions(state: Warmup) -> PyTree:
+    """Of the first chains, along a first axis; None if other hosts hold some."""
+    position = visible(state.chains.states)[0]
+    if not is_traced(position):
+        if not all(map(is_local, jax.tree.leaves(position))):
+            return None
+        position = jax.tree.map(np.asarray, position)
+    which = np.arange(POINTS) % state.chains.keys.shape[-1]
+    return jax.tree.map(lambda x: namespace(x).moveaxis(x, -1, 0)[which], position)
 
 
 def steps_taken(rounds: Any, plan: Plan) -> Any:

@@ -31,12 +31,15 @@ from jaxmc.draws.cloud import draws_first
 from jaxmc.draws.draws import Draws
 from jaxmc.failure import warn_of, whole_number
 from jaxmc.kernels.base import Kernel
+from jaxmc.model.target import Target
+from jaxmc.precision import start_again_if_advised, widening
 from jaxmc.randomness import as_key
 from jaxmc.trees import Key, PyTree, is_traced
 
 _NOT_KEPT = "A derivative needs whole draws. Leave keep unset, and bound memory with thin=."
 
 
+@widening
 def sample(
     key: Key,
     target_or_kernel: Any,
@@ -105,7 +108,10 @@ def sample(
             draws = _sample_staged(start, request)
         else:
             saves = _checkpoint(key, start, request, num_warmup, archive)
-            draws = sample_on_host(start, request, saves, progress)
+            is_default = isinstance(target_or_kernel, Target)
+            draws = sample_on_host(start, request, saves, progress, may_narrow=is_default)
+            if checkpoint is None and not draws.interrupted:
+                start_again_if_advised(draws.problems)
             warn_of(draws.problems)
     target, causes = start.kernel.target, (start.kernel, start.starts)
     if target is None or not is_traced((causes, draws)):
@@ -114,9 +120,7 @@ def sample(
         return without_derivative(draws, causes, _NOT_KEPT)
     draws = draws.of_parameters()
     values, scores = posterior_scores(target, draws.cloud.values, causes)
-    draws = Draws(
-        values, detached(draws.stats), draws.report, scores=Scores(scores), overall=draws.overall
-    )
+    draws = draws.replace(values=values, stats=detached(draws.stats), scores=Scores(scores))
     return draws.drawn_from(target)
 
 
@@ -140,9 +144,11 @@ def _sample_staged(start: Launch, request: Request) -> Draws:
     warm = rounds.steps_taken(state.rounds, start.plan)
     report = new_report(state.kernel, num_warmup=warm, stationary=state.drift.stationary)
     if request.is_tracked(start.keep):
-        return _draw_tracked(state.kernel, start.keep, state.chains, report, request, mesh)
-    before = np.zeros(state.chains.keys.shape[-1])
-    return draw_staged(state.kernel, state.chains, report, before, request.num_draws, mesh)[1]
+        draws = _draw_tracked(state.kernel, start.keep, state.chains, report, request, mesh)
+    else:
+        before = np.zeros(state.chains.keys.shape[-1])
+        draws = draw_staged(state.kernel, state.chains, report, before, request.num_draws, mesh)[1]
+    return draws.replace(noise=rounds.check_chains(start.kernel.target, state))
 
 
 @partial(jax.jit, static_argnames=("request", "mesh"))

@@ -20,6 +20,7 @@ from jaxmc.model.batch import map_points, points_last
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.response import with_derivatives
 from jaxmc.model.target import Target
+from jaxmc.precision import in_own_precision
 from jaxmc.randomness import as_key, fast_key, open_uniform
 from jaxmc.trees import Key, PyTree, is_traced
 
@@ -48,6 +49,7 @@ class Evidence(NamedTuple):
         ]
 
 
+@in_own_precision
 def evidence(key: Key, target: Target, draws: Draws) -> Evidence:
     """The log of the integral of the target's density, from any draws of it, with its error.
 

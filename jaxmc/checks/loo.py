@@ -17,6 +17,7 @@ from jaxmc.draws.reweighting import require_draws_of
 from jaxmc.failure import InferenceError, warn_of
 from jaxmc.model.batch import even_blocks, map_points, points_last
 from jaxmc.model.target import Target
+from jaxmc.precision import in_own_precision
 from jaxmc.trees import PyTree, entry_name, flat_entries, is_traced, list_names
 
 _NUMBERS_AT_ONCE = 2**25
@@ -39,6 +40,7 @@ class Loo:
         return "\n".join([head, *(f"Problem: {problem}" for problem in self.problems)])
 
 
+@in_own_precision
 def loo(target: Target, draws: Draws) -> Loo:
     """How well the model predicts each observation from the others.
 

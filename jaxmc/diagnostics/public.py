@@ -18,7 +18,9 @@ from jaxmc.diagnostics.columns import Array
 from jaxmc.diagnostics.mixing import FEWEST_DRAWS
 from jaxmc.failure import one_of, whole_number
 from jaxmc.model.data import as_numbers, is_list_of_numbers
+from jaxmc.precision import holds_float64, in_float64
 from jaxmc.trees import PyTree, path_name
+from jaxmc.widening import in_64_bit_mode
 
 _SIDES = {"both": (-1, 1), "left": (-1,), "right": (1,)}
 _FEWEST_FOR_A_TAIL = 25
@@ -95,6 +97,8 @@ def geweke(x: PyTree, first: float = 0.1, last: float = 0.5) -> PyTree:
 
 def hdi(x: PyTree, mass: float = 0.9) -> tuple[PyTree, PyTree]:
     """The `(low, high)` ends of the narrowest interval that holds `mass` of the draws."""
+    if holds_float64(x) and not in_64_bit_mode():  # Float32 might not tell its ends apart.
+        return in_float64(hdi, x, mass)
     statistic = Statistic(tails.narrowest_interval, (_share("mass", mass),), (2,), 1)
     values, batch_axes = _unpack(x)
     ends = diagnose(statistic, values, batch_axes)

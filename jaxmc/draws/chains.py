@@ -108,6 +108,10 @@ class Checkup(Entries):
     def largest_rhat(self) -> float:
         return float(self.health.rhat[self.varies].max(initial=1))
 
+    @property
+    def diverges(self) -> bool:
+        return bool(self.report.divergences > DIVERGENCE_RATE * self.steps * self.chains + 2)
+
     def slowest(self, count: int) -> tuple[int, ...]:
         """The indices of the entries with the smallest ESS."""
         return tuple(np.argsort(np.where(self.varies, self.health.ess, np.inf))[:count].tolist())
@@ -237,7 +241,7 @@ class Checkup(Entries):
 
     def _divergences(self) -> Iterator[str]:
         count, total = int(self.report.divergences), self.steps * self.chains
-        if count > DIVERGENCE_RATE * total + 2:
+        if self.diverges:
             yield (
                 f"{count:,} of {total:,} steps diverged{self._where_steps_diverge()}, so part of "
                 "the posterior may be missed. If that is a hierarchical scale, use a non-centred "

@@ -24,6 +24,7 @@ _JUMPS = (
     "autodiff would see no slope. Use a continuous one, such as jnp.maximum or a sigmoid."
 )
 _MAPPED_AT_ONCE = 2**24
+_SEEN = 2048
 
 
 class Estimates(NamedTuple):
@@ -100,6 +101,24 @@ class Cloud(NamedTuple):
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape[len(self.batch) + 2 :], jnp.result_type(x)),
             self.values,
+        )
+
+    def typical(self, count: int) -> PyTree:
+        """So many positions of one run along a first axis, picked by weight from a few thousand."""
+        arrays = detached((self.values, self.log_weights))
+        xp: Any = np if all(map(columns.in_host_memory, jax.tree.leaves(arrays))) else jnp
+        values, log_weights = jax.tree.map(xp.asarray, arrays)
+        rng, length = np.random.default_rng(0), jax.tree.leaves(values)[0].shape[1]
+        chain, draw = np.divmod(rng.integers(self.size, size=_SEEN), length)
+        chosen = np.arange(count)
+        if log_weights is not None:
+            own = log_weights[chain, draw]
+            below = xp.cumsum(xp.exp(own - xp.maximum(own.max(), -1e30)))
+            chosen = (
+                below[None, :-1] < xp.asarray(rng.random((count, 1)), below.dtype) * below[-1]
+            ).sum(1)
+        return jax.tree.map(
+            lambda x: x[xp.asarray(chain)[chosen], xp.asarray(draw)[chosen]], values
         )
 
     def _weighty_values(self) -> PyTree:

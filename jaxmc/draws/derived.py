@@ -1,6 +1,5 @@
 """Draws of a model's deterministic sites, which stand beside those of its parameters."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from jaxmc.derivatives import detached
 from jaxmc.draws.cloud import Cloud
 from jaxmc.draws.report import Report
 from jaxmc.draws.running import Overall
-from jaxmc.failure import InferenceWarning
+from jaxmc.failure import warn_of
 from jaxmc.model.sites import Sites
 from jaxmc.trees import PyTree, list_names, pytree, static
 
@@ -33,11 +32,12 @@ def deriving(sites: Sites, count: int) -> Callable[[PyTree], PyTree] | None:
     while not memory.fits(_COPIES * count * memory.byte_count([shapes[name] for name in names])):
         left_out.append(names.pop())
     if left_out:
-        warnings.warn(
-            f"{count:,} draws of the deterministic {list_names(left_out)} would not fit in memory, "
-            "and are left out. For fewer, use draws.resample(key, n).map(target.deterministic).",
-            InferenceWarning,
-            stacklevel=2,
+        warn_of(
+            [
+                f"{count:,} draws of the deterministic {list_names(left_out)} would not fit in "
+                "memory, and are left out. For fewer, use "
+                "draws.resample(key, n).map(target.deterministic)."
+            ]
         )
     chosen = Sampled(tuple(names))
     return (lambda position: chosen.of(sites.deterministic(position))) if names else None

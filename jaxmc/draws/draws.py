@@ -17,16 +17,17 @@ from jaxmc.draws.chains import ChainReport
 from jaxmc.draws.cloud import Cloud
 from jaxmc.draws.density import Density
 from jaxmc.draws.derived import Sampled, deriving, with_derived
-from jaxmc.draws.entries import picker
+from jaxmc.draws.entries import picker, with_noise
 from jaxmc.draws.report import Report, problems_of_runs
 from jaxmc.draws.running import Overall, RunningReport
 from jaxmc.draws.summary import Summary, tabulate
 from jaxmc.failure import draw_count, one_of, warn_of, whole_number
 from jaxmc.model.target import Target
+from jaxmc.precision import holds_float64, in_own_precision, methods_in_own_precision
 from jaxmc.randomness import as_key, split_words, standard_key
 from jaxmc.trees import Key, PyTree, is_traced, list_names, named_leaves
 
-_FIELDS = ("values", "stats", "report", "origin", "weighting", "scores", "overall")
+_FIELDS = ("values", "stats", "report", "origin", "weighting", "scores", "overall", "noise")
 _RAW = (
     "The derivative of these draws is partly in their chances, which arrays taken from them do "
     "not carry. Use draws.expect(f), mean(), sd(), ess() or rhat(), or give mc.diagnostics.ess "
@@ -36,6 +37,7 @@ _FROM_A_GRID = 2**17
 
 
 @jax.tree_util.register_pytree_with_keys_class
+@methods_in_own_precision
 class Draws:
     """Posterior draws. Each leaf of `values` and `stats` has leading `(chain, draw)` axes.
 
@@ -52,6 +54,7 @@ class Draws:
         weighting: Array = None,
         scores: Scores | None = None,
         overall: Overall | None = None,
+        noise: Array = None,
     ) -> None:
         self._values, self._stats = values, {} if stats is None else stats
         self.report = ChainReport() if report is None else report
@@ -59,6 +62,7 @@ class Draws:
         self.weighting = weighting  # Normalized log-weights, or None if all are equal.
         self.scores = scores  # The derivatives of equal log-weights.
         self.overall = overall  # Summaries of every step, where only some are kept.
+        self.noise = noise  # Of the log-density, if float32 may have been too coarse for it.
         # Not leaves, since they would bring the data into every copy and file.
         self._target: Target | None = None
         self._go_on: Callable[..., Draws] | None = None
@@ -69,7 +73,7 @@ class Draws:
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
         fields = self._values, self._stats, self.report, self.origin, self.weighting, self.scores
-        return (*fields, self.overall), None
+        return (*fields, self.overall, self.noise), None
 
     @classmethod
     def tree_unflatten(cls, _: None, fields: Any) -> "Draws":
@@ -79,8 +83,22 @@ class Draws:
         return Draws, self.tree_flatten()[0]
 
     def stored_fields(self) -> dict[str, Any]:
-        fields = dict(zip(_FIELDS, self.tree_flatten()[0], strict=True))
-        return fields | {"report": self.report.storable(self._cloud)}
+        return self._named_fields | {"report": self.report.storable(self._cloud)}
+
+    def replace(self, **changes: Any) -> "Draws":
+        return Draws(**self._named_fields | changes)
+
+    def widened(self) -> "Draws":
+        return self
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        return {"_target": self._target, "_go_on": self._go_on}
+
+    @cached_property
+    def is_float64(self) -> bool:
+        """If so its methods run in 64-bit mode; in a float32 program they return NumPy's arrays."""
+        return holds_float64((self._values, self._stats, self.origin, self.weighting, self.overall))
 
     def drawn_from(self, target: Target | None, go_on: Any = None) -> "Draws":
         """With any deterministic sites of `target`, and a note of it and of how to `extend`."""
@@ -94,11 +112,11 @@ class Draws:
             return self
         report = self.report.mapped(self.cloud, self.origin.of)
         overall = self.overall and Overall(*map(self.origin.of, self.overall))
-        return Draws(self._sampled, self._stats, report, None, self.weighting, self.scores, overall)
+        return self.replace(values=self._sampled, report=report, origin=None, overall=overall)
 
     @property
     def values(self) -> PyTree:
-        """The pytree of draws, with leading `(chain, draw)` axes. `draws["mu"]` is one entry."""
+        """The pytree of draws, with leading `(chain, draw)` axes. `draws["mu"]` picks by name."""
         return without_derivative(self._values, self.scores, _RAW)
 
     @property
@@ -107,11 +125,16 @@ class Draws:
         return without_derivative(self._stats, self.scores, _RAW)
 
     def __getitem__(self, name: Any) -> PyTree:
-        if isinstance(name, str) and hasattr(self._values, "_fields"):
-            return getattr(self.values, name)
-        if self.overall is not None and isinstance(self._values, dict) and name not in self._values:
-            raise KeyError(f"{name!r} is not among what keep= kept: {list(self._values)}.")
-        return self.values[name]
+        values = self.values
+        if not isinstance(name, str) or (isinstance(values, Mapping) and name in values):
+            return values[name]
+        if name in getattr(values, "_fields", ()):
+            return getattr(values, name)
+        try:
+            return picker(values, name, len(self._batch))(values)
+        except ValueError as error:
+            kept = f"{name!r} is not among what keep= kept. " * (self.overall is not None)
+            raise KeyError(f"{kept}{error}") from None
 
     @property
     def num_chains(self) -> int:
@@ -207,7 +230,7 @@ class Draws:
     def map(self, fn: Callable[[PyTree], PyTree]) -> "Draws":
         """The draws of `fn(position)`."""
         values, report = self.cloud.map(fn), self.report.mapped(self.cloud, fn)
-        return Draws(values, self._stats, report, self._sampled, self.weighting, self.scores)
+        return self.replace(values=values, report=report, origin=self._sampled, overall=None)
 
     def predictive(self, key: Key, simulate: Callable[[Key, PyTree], PyTree]) -> "Draws":
         """The draws of `simulate(key, position)`, each with a key of its own."""
@@ -216,9 +239,7 @@ class Draws:
         words = split_words(key, math.prod(shape)).reshape(*shape, 2)
         keyed = draws.cloud._replace(values=(words, draws._values))
         values = keyed.map(lambda pair: simulate(standard_key(pair[0]), pair[1]))
-        return Draws(
-            values, draws._stats, draws.report, draws._sampled, draws.weighting, draws.scores
-        )
+        return draws.replace(values=values, origin=draws._sampled)
 
     def expect(self, fn: Callable[[PyTree], PyTree]) -> PyTree:
         """The posterior mean of `fn(position)`."""
@@ -279,7 +300,9 @@ class Draws:
             )
         draws = self.of_parameters().as_sample()
         values, log_weights, report = reweighting.reweight(detached(draws), source, target)
-        draws = Draws(values, draws._stats, report, None, log_weights).drawn_from(target)
+        draws = Draws(values, draws._stats, report, None, log_weights, noise=self.noise).drawn_from(
+            target
+        )
         if not is_traced(draws):
             warn_of(draws.problems)
         return draws
@@ -287,7 +310,7 @@ class Draws:
     def as_sample(self) -> "Draws":
         """Draws whose summaries are of their values: in place of a grid, many draws from it."""
         if self.overall is not None:
-            return Draws(*self.tree_flatten()[0][:-1]).drawn_from(self._target)
+            return self.replace(overall=None).drawn_from(self._target)
         return self if self.report.is_sample else self.resample(jax.random.key(0), _FROM_A_GRID)
 
     def extend(self, *, num_draws: int | None = None, ess: float | None = None) -> "Draws":
@@ -308,11 +331,14 @@ class Draws:
         saving.save(self, path)
 
     @cached_property
+    @in_own_precision
     def problems(self) -> list[str]:
         """One sentence for each check that failed; empty when all is well."""
         self._require_values("problems")
-        run = jax.tree.map(np.asarray, (self._sampled, self._stats, self.report))
-        return problems_of_runs(run, self._batch, lambda one: one[2].problems(*one[:2]))
+        run = jax.tree.map(np.asarray, (self._sampled, self._stats, self.report, self.noise))
+        return problems_of_runs(
+            run, self._batch, lambda one: with_noise(one[2].problems(*one[:2]), one[3])
+        )
 
     def summary(self) -> Summary:
         """A table of every entry's moments, quantiles and diagnostics, with any problems."""
@@ -328,6 +354,7 @@ class Draws:
         else:
             table |= self.overall._asdict()
         caption = self.report.caption(self.num_chains, self.num_draws, self._stats)
+        caption += " In float64." * self.is_float64
         return tabulate(table, caption, self.problems)
 
     def to_arviz(
@@ -370,6 +397,10 @@ class Draws:
         return getattr(self.overall, name)
 
     @property
+    def _named_fields(self) -> dict[str, Any]:
+        return dict(zip(_FIELDS, self.tree_flatten()[0], strict=True))
+
+    @property
     def _cloud(self) -> Cloud:
         return Cloud(self._values, self.weighting, self._batch, self.scores)
 
@@ -393,14 +424,11 @@ class Draws:
         if (derive := deriving(target.sites, self.cloud.size)) is None:
             return self
         derived = self.cloud._replace(values=self.cloud.map(derive))
-        draws = Draws(
-            self._values | derived.values,
-            self._stats,
-            self.report.mapped(self.cloud, lambda position: position | derive(position)),
-            Sampled(tuple(self._values)),
-            self.weighting,
-            self.scores,
-            with_derived(self.overall, self.report, derived),
+        draws = self.replace(
+            values=self._values | derived.values,
+            report=self.report.mapped(self.cloud, lambda position: position | derive(position)),
+            origin=Sampled(tuple(self._values)),
+            overall=with_derived(self.overall, self.report, derived),
         )
         if "problems" in vars(self):
             vars(draws)["problems"] = self.problems

@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxmc.diagnostics import columns
 from jaxmc.diagnostics.columns import Array, as_columns, map_columns
+from jaxmc.model.rounding import SURELY_HARMFUL
+from jaxmc.precision import ADVICE
 from jaxmc.trees import PyTree, entry_name, list_names, named_leaves
 
 COARSEST_POSITION = 0.1
@@ -56,7 +58,7 @@ def rounded_position(names: str) -> Iterator[str]:
     if names:
         yield (
             f"The spread of {names} is too small beside its size for the floats that hold it. "
-            'Centre it, or call jax.config.update("jax_enable_x64", True) first.'
+            f"Centre it, or {ADVICE}"
         )
 
 
@@ -67,8 +69,19 @@ def rounded_density(typical: Array) -> Iterator[str]:
         yield (
             f"The log-density is about {size:.1e} in size, where {size.dtype} rounds it to "
             f"steps of {np.spacing(size):.2g} and biases every parameter. Drop its "
-            'constants, or call jax.config.update("jax_enable_x64", True) first.'
+            f"constants, or {ADVICE}"
         )
+
+
+def with_noise(problems: list[str], noise: Array) -> list[str]:
+    """With a sentence on the log-density's noise, if that is harmful and none says so yet."""
+    if noise is None or not noise > SURELY_HARMFUL or any(ADVICE in own for own in problems):
+        return problems
+    return [
+        *problems,
+        f"Rounding to float32 disturbs the log-density by about {noise:.2g}, which biases every "
+        f"parameter. Centre the data, avoid large terms that cancel, or {ADVICE}",
+    ]
 
 
 def entry_names(values: PyTree) -> dict[str, list[str]]:
@@ -79,14 +92,15 @@ def entry_names(values: PyTree) -> dict[str, list[str]]:
     }
 
 
-def picker(values: PyTree, name: str) -> Callable[[PyTree], Array]:
+def picker(values: PyTree, name: str, batch_axes: int = 0) -> Callable[[PyTree], Array]:
     """The function that takes `beta` or `beta[0]` from a position, or from draws."""
     leaves = named_leaves(values)
     for which, (own, leaf) in enumerate(leaves):
         if own == name:
             return lambda tree: jax.tree.leaves(tree)[which]
-        for i in range(math.prod(leaf.shape[2:]) if str(name).startswith(f"{own}[") else 0):
-            if entry_name(own, leaf.shape[2:], i) == name:
-                index = np.unravel_index(i, leaf.shape[2:])
+        shape = leaf.shape[batch_axes + 2 :]
+        for i in range(math.prod(shape) if str(name).startswith(f"{own}[") else 0):
+            if entry_name(own, shape, i) == name:
+                index = np.unravel_index(i, shape)
                 return lambda tree: jax.tree.leaves(tree)[which][..., *index]
     raise ValueError(f"Nothing is called {name!r}; there are {[own for own, _ in leaves]}.")

@@ -18,6 +18,7 @@ from jaxmc.draws.reweighting import require_draws_of
 from jaxmc.draws.summary import Summary
 from jaxmc.model.hyperparameters import as_continuous, default_hyperparameters, slope_by
 from jaxmc.model.target import Target
+from jaxmc.precision import in_own_precision
 from jaxmc.trees import PyTree, entry_name, is_traced
 
 _SENSITIVE = 0.05  # The threshold of Kallioinen, Paananen, Bürkner and Vehtari (2024).
@@ -53,6 +54,7 @@ class Sensitivity:
         return self.table._repr_html_()
 
 
+@in_own_precision
 def sensitivity(target: Target, draws: Draws, by: Any = None) -> Sensitivity:
     """Power-scaling sensitivity to prior and likelihood, and derivatives of the posterior mean.
 

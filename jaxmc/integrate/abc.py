@@ -1,6 +1,7 @@
 """Approximate Bayesian computation: keep the parameters whose simulations resemble the data."""
 
 import numbers
+from collections.abc import Iterator
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -13,10 +14,12 @@ from jax.sharding import Mesh
 from jaxmc.compilation import array_settings, is_staged, top_k
 from jaxmc.derivatives import refuse_derivatives
 from jaxmc.devices import device_count, mesh_of
-from jaxmc.diagnostics.columns import Array
+from jaxmc.diagnostics import columns
+from jaxmc.diagnostics.columns import Array, map_columns
 from jaxmc.diagnostics.weighted import effective_size
 from jaxmc.draws.chains import FEWEST_EFFECTIVE_DRAWS
 from jaxmc.draws.draws import Draws
+from jaxmc.draws.entries import Entries
 from jaxmc.draws.report import Report
 from jaxmc.failure import whole_number
 from jaxmc.integrate.blocks import join_blocks, map_blocks
@@ -24,6 +27,7 @@ from jaxmc.integrate.deliver import deliver
 from jaxmc.integrate.perturbation import Blurred, as_rows
 from jaxmc.integrate.simulation import Simulator, simulator_of
 from jaxmc.model.batch import even_blocks, map_points, points_first, points_last
+from jaxmc.precision import widening
 from jaxmc.randomness import as_key, fast_key
 from jaxmc.trees import Key, PyTree, is_traced, pytree
 
@@ -74,7 +78,7 @@ class Simulation(Report):
                 f"Only {self.effective_size:,.0f} effective draws were kept, too few to trust. "
                 "Simulate more, keep more, or loosen the tolerance."
             )
-        return found
+        return [*found, *_rounded(Entries(values))]
 
     def caption(self, num_chains: int, num_draws: int, stats: PyTree) -> str:
         return (
@@ -83,6 +87,13 @@ class Simulation(Report):
         )
 
 
+def _rounded(entries: Entries) -> Iterator[str]:
+    """Draws that are all equal are suspect only where floats lie far apart."""
+    sd = map_columns(columns.sd, *entries.columns)
+    yield from entries.rounded(entries.resolution(np.where(sd == 0, 1, sd)))
+
+
+@widening
 def abc(
     key: Key,
     prior: Any,

@@ -14,10 +14,12 @@ from jaxmc.dist.variates import NO_COUNT
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.independent import Independent
 from jaxmc.failure import warn_of, whole_number
+from jaxmc.precision import start_again_if_advised, widening
 from jaxmc.randomness import as_key, split_keys
 from jaxmc.trees import Key, PyTree, is_traced, named_leaves, namespace
 
 
+@widening
 def direct(key: Key, distribution: PyTree, num_draws: int) -> Draws:
     """Independent draws, as one chain, with exact effective sample sizes.
 
@@ -47,6 +49,7 @@ def direct(key: Key, distribution: PyTree, num_draws: int) -> Draws:
     report = jax.tree.map(lambda *rows: namespace(*rows).concatenate(rows), *reports)
     draws = Draws(values, report=report)
     if not is_traced(draws):
+        start_again_if_advised(draws.problems)
         warn_of(draws.problems)
     return draws
 

@@ -23,6 +23,7 @@ from jaxmc.memory import require_room_for_draws
 from jaxmc.model.batch import even_blocks, points_first, points_last
 from jaxmc.model.response import with_derivatives
 from jaxmc.model.target import Target, as_target
+from jaxmc.precision import widening
 from jaxmc.randomness import as_key, fast_key
 from jaxmc.trees import Key, PyTree, is_traced, pytree, static
 
@@ -58,6 +59,7 @@ class Importance(Ratios):
         yield from super()._doubts()
 
 
+@widening
 def importance(
     key: Key, target: Target, proposal: Any = None, *, num_draws: int, mesh: Mesh | None = None
 ) -> Draws:

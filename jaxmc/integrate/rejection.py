@@ -27,6 +27,7 @@ from jaxmc.model.batch import points_first
 from jaxmc.model.response import with_scores
 from jaxmc.model.target import Target, as_target
 from jaxmc.normals import two_uniforms
+from jaxmc.precision import widening
 from jaxmc.randomness import as_key, fast_key
 from jaxmc.trees import Key, PyTree, is_traced, pytree
 
@@ -73,6 +74,7 @@ class Rejection(Ratios):
         )
 
 
+@widening
 def rejection(
     key: Key,
     target: Target,

@@ -31,6 +31,7 @@ from jaxmc.kernels.gibbs import Gibbs
 from jaxmc.model.batch import even_blocks
 from jaxmc.model.response import with_derivatives
 from jaxmc.model.target import Target, as_target
+from jaxmc.precision import widening
 from jaxmc.randomness import as_key, fast_key
 from jaxmc.trees import Key, PyTree, flat_entries, is_traced, list_names, pytree, static
 
@@ -113,6 +114,7 @@ class Tempering(EvidenceReport):
         return self.ess_from_errors(cloud, method)
 
 
+@widening
 def smc(
     key: Key,
     target: Target,

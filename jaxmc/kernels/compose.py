@@ -21,6 +21,7 @@ from jaxmc.kernels.user import as_part
 from jaxmc.model.data import is_list_of_numbers
 from jaxmc.model.target import Target
 from jaxmc.trees import Key, PyTree, is_traced, pytree, select, static
+from jaxmc.widening import remembered
 
 
 @pytree
@@ -216,11 +217,13 @@ class Repeat(Composite):
         return self.labels[0]
 
 
+@remembered
 def cycle(*kernels: Any) -> Cycle:
     """Apply each kernel in turn: a systematic scan."""
     return Cycle(*_as_parts("cycle", kernels))
 
 
+@remembered
 def mixture(kernels: Iterable[Any], weights: Any = None) -> Mixture:
     """Apply one kernel, which each chain picks at each step in proportion to `weights`."""
     if callable(kernels):
@@ -236,6 +239,7 @@ def mixture(kernels: Iterable[Any], weights: Any = None) -> Mixture:
     return Mixture(*parts, jax.device_put(Categorical(logits=log(weights))), unused)
 
 
+@remembered
 def repeat(kernel: Any, n: int) -> Repeat:
     """Apply a kernel `n` times, as one step."""
     return Repeat(*_as_parts("repeat", (kernel,)), whole_number("n", n))

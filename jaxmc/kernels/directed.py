@@ -20,6 +20,7 @@ from jaxmc.kernels.noise import normal, uniforms
 from jaxmc.model.block import Block, continuous_block
 from jaxmc.model.target import Point, Target
 from jaxmc.trees import Key, PyTree, pytree, select, static
+from jaxmc.widening import remembered
 
 _MOST_WIDTHS = 16
 _MOST_EVALUATIONS = 100
@@ -193,6 +194,7 @@ class Slice(Directed):
         return Goal(0.5, 0.6 * size / (size + 2))
 
 
+@remembered
 def random_walk(target: Target, scale: Any = None, *, on: Any = None) -> RandomWalk:
     """Random-walk Metropolis in unconstrained space, whose covariance warm-up learns.
 
@@ -201,6 +203,7 @@ def random_walk(target: Target, scale: Any = None, *, on: Any = None) -> RandomW
     return RandomWalk.untuned(continuous_block("random_walk", target, on), "scale", scale)
 
 
+@remembered
 def slice_sampler(target: Target, *, on: Any = None) -> Slice:
     """Slice sampling along a random line in unconstrained space. Warm-up learns the widths."""
     return Slice.untuned(continuous_block("slice_sampler", target, on), "width", None)

@@ -19,6 +19,7 @@ from jaxmc.model.program import Program
 from jaxmc.model.target import Target
 from jaxmc.randomness import fast_key, key_shape
 from jaxmc.trees import Key, PyTree, list_names, pytree
+from jaxmc.widening import remembered
 
 _MOST_JOINT_VALUES = 64
 _NUMBERS_AT_ONCE = 2048
@@ -102,6 +103,7 @@ class Enumeration(BlockKernel):
         return state.replace(position=position_of(codes), stats={"log_density": height})
 
 
+@remembered
 def gibbs(target: Target, draw: Any = None, on: Any = None) -> Gibbs | Enumeration:
     """Replace a block by `draw(key, position[, data])`, a draw from its full conditional.
 

@@ -14,6 +14,7 @@ from jaxmc.kernels.noise import normal, uniforms
 from jaxmc.model.block import continuous_block
 from jaxmc.model.target import Point, Target
 from jaxmc.trees import Key, pytree
+from jaxmc.widening import remembered
 
 
 @pytree
@@ -73,6 +74,7 @@ class MALA(HMC):
         return 1.0
 
 
+@remembered
 def hmc(
     target: Target,
     step_size: float | jax.Array | None = None,
@@ -92,6 +94,7 @@ def hmc(
     return HMC.untuned(block, step_size, Given(step_size is not None, num_steps), metric)
 
 
+@remembered
 def mala(
     target: Target,
     step_size: float | jax.Array | None = None,

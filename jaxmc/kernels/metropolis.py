@@ -15,6 +15,7 @@ from jaxmc.model.program import Program
 from jaxmc.model.target import Point, Target
 from jaxmc.randomness import fast_key, key_shape
 from jaxmc.trees import Key, PyTree, is_traced, pytree, static
+from jaxmc.widening import remembered
 
 
 @pytree
@@ -66,6 +67,7 @@ class Metropolis(Caching):
         return self.log_proposal(self.block.selection.get(destination), origin, self.target.data)
 
 
+@remembered
 def metropolis(
     target: Target,
     propose: Any,
@@ -95,6 +97,7 @@ def metropolis(
     return Metropolis(block, forward, density, tuning <= shared)
 
 
+@remembered
 def independence(target: Target, proposal: Any, *, on: Any = None) -> Metropolis:
     """Metropolis-Hastings from a fixed `proposal`, which must cover the block's posterior.
 

@@ -19,6 +19,7 @@ from jaxmc.kernels.noise import normal, uniforms
 from jaxmc.model.block import continuous_block
 from jaxmc.model.target import Point, Target
 from jaxmc.trees import Key, pytree, select
+from jaxmc.widening import remembered
 
 _DEEPEST = 20
 
@@ -146,6 +147,7 @@ class NUTS(Hamiltonian):
         return jnp.where(self.tuning.approaching, short, self.given.max_depth)
 
 
+@remembered
 def nuts(
     target: Target,
     step_size: float | jax.Array | None = None,

@@ -13,15 +13,19 @@ from jaxmc.trees import PyTree, entry_name, is_traced
 
 def as_arrays(data: Any) -> PyTree:
     """A snapshot of `data` with an array at each leaf. A data frame becomes a dict of columns."""
+    return as_stored_and_given(data)[0]
+
+
+def as_stored_and_given(data: Any) -> tuple[PyTree, PyTree]:
+    """`as_arrays`, and the same at the precision that it came in."""
     if hasattr(data, "columns"):
         data = {column: data[column] for column in data.columns}
     elif isinstance(data, Mapping) and jax.tree_util.all_leaves([data]):
         data = dict(data)
-    return jax.tree.map_with_path(
-        lambda path, leaf: _as_array("data" + jax.tree_util.keystr(path), leaf),
-        data,
-        is_leaf=is_list_of_numbers,
-    )
+    leaves, structure = jax.tree.flatten_with_path(data, is_list_of_numbers)
+    pairs = [_as_array("data" + jax.tree_util.keystr(path), leaf) for path, leaf in leaves]
+    stored, given = (jax.tree.unflatten(structure, [own[i] for own in pairs]) for i in (0, 1))
+    return stored, given
 
 
 def is_list_of_numbers(node: Any) -> bool:
@@ -48,10 +52,12 @@ def as_numbers(name: str, value: Any, allow_nan: bool = False) -> np.ndarray:
     return array
 
 
-def _as_array(name: str, leaf: Any) -> jax.Array:
+def _as_array(name: str, leaf: Any) -> tuple[jax.Array, Any]:
     if is_traced(leaf):
-        return jnp.asarray(leaf)
-    return jax.device_put(as_stored(name, as_numbers(name, leaf)))
+        return jnp.asarray(leaf), leaf
+    given = as_numbers(name, leaf)
+    stored = jax.device_put(as_stored(name, given))
+    return stored, given.copy() if given.dtype == np.float64 != stored.dtype else stored
 
 
 def as_stored(name: str, array: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from jaxmc.failure import as_shape
 from jaxmc.model.data import as_numbers, as_stored
 from jaxmc.model.supports import Shape, Support
 from jaxmc.trees import is_traced, namespace, pytree, static
+from jaxmc.widening import remembered
 
 _MOST_VALUES = 1_000_000
 _FEW_VALUES = 32
@@ -50,6 +51,7 @@ class Discrete(Support):
         return f"one of {self.values}"
 
 
+@remembered
 def discrete(values: Any, shape: int | Shape = ()) -> Support:
     """Entries that each take one of `values`, such as `range(1, 8)` or `[0.5, 1, 2]`."""
     if hasattr(values, "__len__") and len(values) > _MOST_VALUES:

@@ -5,11 +5,14 @@ the function reads has changed. A `Program` is known by its operations instead, 
 that it closed over are leaves, like data.
 """
 
+import gc
 import itertools
 import math
 import os
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +23,10 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxmc.devices import outside_users_mesh
 from jaxmc.trees import PyTree, is_traced, is_typed_key, pytree, static
+from jaxmc.widening import IS_WIDENED, CannotWiden, in_64_bit_mode
 
 _JAX_SOURCE = str(Path(jax.__file__).parent) + os.sep
+_TRULY_FLOAT32: set[int] = set()  # Checksums of arrays.
 
 
 class Operations:
@@ -40,6 +45,15 @@ class Operations:
         )
         self.checksum = zlib.crc32(b"".join([self._identity[0].encode(), *self._identity[3]]))
         self.largest_array = _largest_array(equations)
+
+    @cached_property
+    def largest_literal(self) -> float:
+        """Among the finite numbers written into its own operations."""
+        atoms = (v for equation in self.jaxpr.eqns for v in equation.invars)
+        arrays = (np.asarray(v.val) for v in atoms if isinstance(v, Literal))
+        return max(
+            (float(abs(x[np.isfinite(x)].astype(float)).max(initial=0)) for x in arrays), default=0
+        )
 
     @property
     def reads(self) -> list[bool]:
@@ -82,6 +96,9 @@ class Program:
         )
         return jax.tree.unflatten(jax.tree.structure(self.operations.result), outputs)
 
+    def widened(self) -> "Program":
+        raise CannotWiden  # Only what made it can trace its function again.
+
 
 def trace(
     function: Callable[..., Any], *arguments: PyTree, source: Any = None, prune: bool = False
@@ -91,12 +108,36 @@ def trace(
     `source` is the user's function, if `function` only wraps it. `prune` drops the operations and
     the constants that the result does not need.
     """
-    with jax.default_matmul_precision("highest"), outside_users_mesh(arguments):
+
+    def once() -> Any:
         # The fresh lambda keeps JAX from answering with a trace that it cached earlier.
-        closed, result = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*arguments)
+        return jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*arguments)
+
+    with jax.default_matmul_precision("highest"), outside_users_mesh(arguments):
+        closed, result = _unrounded(once) if IS_WIDENED.get() and in_64_bit_mode() else once()
         jaxpr, constants = _pruned(closed) if prune else (closed.jaxpr, closed.consts)
         constants = [_snapshot(constant) for constant in constants]
     return Program(constants, Operations(function if source is None else source, jaxpr, result))
+
+
+def _unrounded(make: Callable[[], Any]) -> Any:
+    """While any cached program holds JAX's float32 copy of a NumPy array, JAX answers with that
+    copy in 64-bit mode too. Only dropping its caches tells such a copy from a true float32 array.
+    """
+
+    def suspects(closed: Any) -> set[int]:
+        inner = (x for equation in _equations(closed.jaxpr) for x in _embedded_arrays(equation))
+        held = (x for x in [*closed.consts, *inner] if isinstance(x, np.ndarray) and x.ndim)
+        return {zlib.crc32(x.tobytes()) for x in held if x.dtype == np.float32}
+
+    with suppress(TypeError):  # A copy may also meet float64 where JAX expects its own type.
+        if suspects((traced := make())[0]) <= _TRULY_FLOAT32:
+            return traced
+        del traced
+    jax.clear_caches()
+    gc.collect()
+    _TRULY_FLOAT32.update(suspects((traced := make())[0]))
+    return traced
 
 
 def _pruned(closed: Any) -> tuple[Jaxpr, list[Any]]:

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxmc.model.data import is_list_of_numbers
 from jaxmc.model.supports import Support, is_support
 from jaxmc.trees import PyTree, entry_name, is_traced, list_names, named_leaves, pytree, static
+from jaxmc.widening import widened
 
 
 @pytree
@@ -34,6 +35,9 @@ class Space:
         return self._tree(
             [jax.ShapeDtypeStruct(s.shape, s.dtype(self.dtype)) for _, s in self.supports]
         )
+
+    def widened(self) -> "Space":
+        return Space(widened(self.params), np.dtype(np.float64))
 
     def constrain(self, free: jax.Array) -> tuple[PyTree, ArrayLike]:
         """The position at `free`, and the log Jacobian determinant there."""

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxmc.failure import as_shape, whole_number
 from jaxmc.trees import is_traced, namespace, pytree, static
+from jaxmc.widening import remembered
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -295,6 +296,7 @@ def positive(shape: int | Shape = ()) -> Support:
     return HalfLine(None, 1, as_shape(shape))
 
 
+@remembered
 def interval(low: Any, high: Any, shape: int | Shape = ()) -> Support:
     """Numbers between two bounds. Either may be infinite, or an array that broadcasts."""
     low, high = _as_bound("low", low), _as_bound("high", high)

@@ -11,13 +11,14 @@ import numpy as np
 from jaxmc.compilation import is_staged, make_room
 from jaxmc.devices import outside_users_mesh
 from jaxmc.extras import optional
-from jaxmc.model.data import as_arrays
+from jaxmc.model.data import as_stored_and_given
 from jaxmc.model.fingerprint import fingerprint
 from jaxmc.model.program import Operations, Program, trace
 from jaxmc.model.sites import Sites
 from jaxmc.model.space import Space, space_of
 from jaxmc.model.sparing import LARGE_ARRAY, sparing
 from jaxmc.trees import Key, PyTree, named_leaves
+from jaxmc.widening import in_64_bit_mode, remember, remembered, twin_of
 
 UserFunction: TypeAlias = Callable[..., Any]
 
@@ -63,9 +64,8 @@ class Target:
         data: Any = None,
     ) -> "Target":
         """A target in two parts. `log_likelihood` may return one term per observation."""
-        target = object.__new__(cls)
-        target._build({"log_prior": log_prior, "log_likelihood": log_likelihood}, params, data)
-        return target
+        functions = {"log_prior": log_prior, "log_likelihood": log_likelihood}
+        return _of_functions(functions, params, data)
 
     @classmethod
     def from_numpyro(cls, model: UserFunction, /, *args: Any, **kwargs: Any) -> "Target":
@@ -77,11 +77,7 @@ class Target:
         from jaxmc.model.from_numpyro.reading import read
 
         with outside_users_mesh((args, kwargs)):
-            space, sites, runnable = read(model, args, kwargs)
-        target = cls.tree_unflatten(None, (space, None, {"sites": sites}))
-        target._numpyro = runnable
-        target._make_room()
-        return target
+            return _of_sites(*read(model, args, kwargs))
 
     @classmethod
     def without_density(cls, space: Space) -> "Target":
@@ -119,7 +115,8 @@ class Target:
         """The deterministic sites of a NumPyro model."""
         if self.sites is None:
             return {}
-        return self.sites.deterministic(self._cast(position))
+        own = self._in_this_mode
+        return own._terms["sites"].deterministic(own._cast(position))
 
     def prior_reads_data(self) -> list[bool]:
         """For each leaf of the data."""
@@ -139,8 +136,7 @@ class Target:
         """For the same data in other types, if the functions still give what they gave."""
         if self._functions is None:
             raise ValueError("A target that came out of jit cannot be traced again.")
-        target = object.__new__(Target)
-        target._build(self._functions, self.params, data)
+        target = _of_functions(self._functions, self.params, data)
         free = jnp.linspace(0.1, 0.9, self.space.size)
         old, new = (own.unconstrained_log_density(free) for own in (self, target))
         if not np.allclose(old, new, equal_nan=True):
@@ -155,6 +151,10 @@ class Target:
     @property
     def largest_operations(self) -> Operations:
         return max((t.operations for t in self._terms.values()), key=lambda own: own.largest_array)
+
+    @property
+    def largest_literal(self) -> float:
+        return max(term.operations.largest_literal for term in self._terms.values())
 
     @property
     def largest_varying(self) -> int:
@@ -172,10 +172,12 @@ class Target:
     def log_density(self, position: PyTree) -> jax.Array:
         """The user's log-density at `position`, with no Jacobian."""
         terms = [jnp.sum(term) for term in self.terms(position).values()]
-        return sum(terms[1:], terms[0]).astype(self.space.dtype)
+        return sum(terms[1:], terms[0]).astype(self._in_this_mode.space.dtype)
 
     def terms(self, position: PyTree) -> dict[str, jax.Array]:
         """What each of the user's functions returns, by the name of its argument."""
+        if (own := self._in_this_mode) is not self:
+            return own.terms(position)
         position = self._cast(position)
         if self.sites is not None:
             return self.sites.terms(position)
@@ -238,9 +240,16 @@ class Target:
 
     def _build(self, functions: dict[str, UserFunction], params: PyTree, data: Any) -> None:
         with outside_users_mesh((params, data)):
-            self.space, self.data, self._functions = space_of(params), as_arrays(data), functions
+            self.space, self._functions = space_of(params), functions
+            self.data, given = as_stored_and_given(data)
         self._terms = {name: self._trace(name, f) for name, f in functions.items()}
+        remember(self, _of_functions, functions, self.params, given)
         self._make_room()
+
+    @property
+    def _in_this_mode(self) -> "Target":
+        """A user's function that closes over it may be called in a run that went on in float64."""
+        return (in_64_bit_mode() and twin_of(self)) or self
 
     def _cast(self, position: PyTree) -> PyTree:
         if self.sites is not None:  # A position from its draws has deterministic sites too.
@@ -293,6 +302,21 @@ class Target:
                 f"{_shapes(self.data)} has observations. An array of shape ({shape[0]}, 1) "
                 f"probably met one of shape ({shape[0]},): flatten the first with .ravel()."
             )
+
+
+def _of_functions(functions: dict[str, UserFunction], params: PyTree, data: Any) -> Target:
+    target = object.__new__(Target)
+    target._build(functions, params, data)
+    return target
+
+
+@remembered
+def _of_sites(params: PyTree, freeze: Callable[[Space], Sites], model: Any) -> Target:
+    space = space_of(params)
+    target = Target.tree_unflatten(None, (space, None, {"sites": freeze(space)}))
+    target._numpyro = model
+    target._make_room()
+    return target
 
 
 @cache

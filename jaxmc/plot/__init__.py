@@ -1,7 +1,7 @@
 """Plots for thousands of chains, with matplotlib.
 
-Each takes `Draws`, or arrays with leading `(chain, draw)` axes. `names` is a parameter such as
-`"beta"`, an entry such as `"beta[0]"`, or a list of them. `ax` is an axes for each panel, and by
+Each takes `Draws`, a fit, or arrays with leading `(chain, draw)` axes. `names` is a parameter such
+as `"beta"`, an entry such as `"beta[0]"`, or a list of them. `ax` is an axes for each panel, and by
 default a new figure's. One panel returns its axes, and several an array of them.
 """
 

@@ -14,6 +14,7 @@ from jaxmc.model.data import as_numbers
 from jaxmc.plot import panels
 from jaxmc.plot.panels import Axes
 from jaxmc.plot.selection import as_draws, some_draws, values_of
+from jaxmc.precision import in_own_precision
 from jaxmc.trees import named_leaves
 
 _BINS = 50
@@ -50,6 +51,7 @@ def weights(draws: Draws, *, ax: Axes = None) -> Axes:
     return ax
 
 
+@in_own_precision
 def predictive(
     replicas: Draws,
     observed: Any,

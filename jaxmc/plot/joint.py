@@ -14,6 +14,7 @@ from jaxmc.plot import panels
 from jaxmc.plot.marginals import draw_densities
 from jaxmc.plot.panels import Axes
 from jaxmc.plot.selection import Names, Shown, as_draws, choose, values_of
+from jaxmc.precision import in_own_precision
 
 _ENTRIES_BY_DEFAULT, _MOST_ENTRIES = 5, 12
 _MOST_MARKS = 1000
@@ -63,6 +64,7 @@ def pair(draws: Any, names: Names = None, *, ax: Axes = None) -> Axes:
     return axes
 
 
+@in_own_precision
 def contours(
     draws: Any,
     names: Names = None,

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmc.approximate.gaussian import Gaussian
 from jaxmc.draws.density import Density
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.entries import picker
@@ -46,7 +47,9 @@ def forest(draws: Any, names: Names = None, *, ax: Axes = None, mass: float = 0.
     """
     if not 0.5 <= mass <= 1:
         raise ValueError(f"mass must be from 0.5 to 1, got {mass}.")
-    is_several = isinstance(draws, Mapping) and any(isinstance(x, Draws) for x in draws.values())
+    is_several = isinstance(draws, Mapping) and any(
+        isinstance(x, Draws | Gaussian) for x in draws.values()
+    )
     labelled = as_labelled(draws if is_several else {"": draws})
     shown = choose(list(labelled.values()), names, _ROWS_BY_DEFAULT, _MOST_ROWS)
     rows, levels = np.arange(len(shown.names)), [(1 - mass) / 2, 0.25, 0.5, 0.75, (1 + mass) / 2]
@@ -104,8 +107,8 @@ def _quantiles(draws: Draws, names: list[str], levels: list[float]) -> np.ndarra
         few = Draws([values_of(draws, name, which)[None] for name in names])
         return np.stack(few.quantile(levels), axis=1)
     if draws.report.is_sample:
-        cloud = draws.cloud._replace(values=[values_of(draws, name) for name in names])
-        return np.stack(cloud.quantile(np.array(levels)), axis=1)
+        own = Draws([values_of(draws, name) for name in names], weighting=draws.weighting)
+        return np.stack(own.quantile(levels), axis=1)
     # With two axes in front, the levels stand where draws would.
     found = jax.tree.map(lambda x: np.asarray(x)[None], draws.quantile(levels))
     return np.stack([picker(found, name)(found)[0] for name in names], axis=1)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from jaxmc.approximate.gaussian import Gaussian
 from jaxmc.diagnostics.columns import in_host_memory
 from jaxmc.diagnostics.public import checked_arrays
 from jaxmc.draws.draws import Draws
@@ -16,6 +17,8 @@ from jaxmc.trees import list_names
 
 Names: TypeAlias = str | Sequence[str] | None
 
+_FROM_A_FIT = 50_000
+
 
 class Shown(NamedTuple):
     names: list[str]
@@ -23,6 +26,8 @@ class Shown(NamedTuple):
 
 
 def as_draws(draws: Any) -> Draws:
+    if isinstance(draws, Gaussian):
+        draws = draws.draws(jax.random.key(0), _FROM_A_FIT)
     draws = draws if isinstance(draws, Draws) else Draws(checked_arrays(draws))
     draws.require_one_run("A plot")
     return draws
@@ -45,7 +50,7 @@ def choose(results: list[Draws], names: Names, by_default: int, most: int) -> Sh
             raise ValueError("There is no parameter to plot that every result has.")
         note = f"{len(first)} of {len(every):,} entries; choose others with names="
         return Shown([name for name in every if name in first], note * (len(first) < len(every)))
-    listed = [names] if isinstance(names, str) else list(map(str, names))
+    listed = list(map(str, [names] if isinstance(names, str | int) else names))
     chosen = [entry for name in listed for entry in _entries_of(name, groups)]
     if not 0 < len(chosen) <= most:
         raise ValueError(f"This plot takes 1 to {most:,} entries, and names gives {len(chosen):,}.")

@@ -29,6 +29,7 @@ from jaxmc.integrate.quadrature.sweep import Cells, Grid, sum_box
 from jaxmc.model.batch import points_first
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.target import Target, as_target
+from jaxmc.precision import widening
 from jaxmc.randomness import fast_key
 from jaxmc.trees import PyTree, is_traced
 
@@ -39,6 +40,7 @@ _REFINEMENT = 12  # Times the points.
 _REFINEMENT_WORK = 10**9
 
 
+@widening
 def grid(
     target: Target,
     bounds: PyTree = None,

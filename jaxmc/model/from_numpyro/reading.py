@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -30,24 +31,38 @@ from jaxmc.model.supports import real
 from jaxmc.trees import PyTree, entry_name, is_traced
 
 
-def read(function: Any, args: PyTree, kwargs: PyTree) -> tuple[Space, Sites, Model]:
+def read(
+    function: Any, args: PyTree, kwargs: PyTree
+) -> tuple[PyTree, Callable[[Space], Sites], Model]:
+    """Its parameters, the function that traces it for their space, and the model itself."""
     if not callable(function):
         raise TypeError(f"model must be a NumPyro model, which is a function; got {function!r}.")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Out-of-support values")  # An error says where.
+    with _without_warnings_of_data():
         model, first = _runnable(function, args, kwargs)
         shapes = {name: _shape_of(site["value"]) for name, site in first.items() if is_latent(site)}
         if not shapes:
             raise ValueError("The model has no sample site without obs=, so nothing can vary.")
         model = Model(model.function, _moving_sites(model, shapes))
-        space = space_of(dict(_parameters(model, first, shapes)))
-        _require_possible_data(model, space)
-        programs = [
+        params = dict(_parameters(model, first, shapes))
+        _require_possible_data(model, space_of(params))
+    dims = tuple((name, _axis_names(site)) for name, site in first.items() if _is_named(site))
+
+    @_without_warnings_of_data()
+    def freeze(space: Space) -> Sites:
+        densities, deterministic = (
             trace(own, space.shapes, source=function, prune=True)
             for own in (model.densities, model.deterministic)
-        ]
-    dims = tuple((name, _axis_names(s)) for name, s in first.items() if _is_named(s))
-    return space, Sites(programs[0], programs[1], dims), model
+        )
+        return Sites(densities, deterministic, dims)
+
+    return params, freeze, model
+
+
+@contextmanager
+def _without_warnings_of_data() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Out-of-support values")  # An error says where.
+        yield
 
 
 def _runnable(function: Any, args: PyTree, kwargs: PyTree) -> tuple[Model, Trace]:

@@ -1,0 +1,95 @@
+"""Funnels, heavy tails, walls and traps are sampled rightly or reported."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KEY, assert_mean, assert_moments, mixture, of_x
+from jax.scipy.stats import norm
+from scipy import stats
+
+import jaxmc as mc
+from jaxmc.kernels.narrowing import Narrowing, find_neck
+
+EFFECTS = np.array([28, 8, -3, 7, -1, 1, 18, 12.0])  # Rubin (1981).
+ERRORS = np.array([15, 10, 16, 11, 9, 11, 10, 18.0])
+
+
+def centred_schools(p):
+    groups = norm.logpdf(p["theta"], p["mu"], p["tau"]) + norm.logpdf(EFFECTS, p["theta"], ERRORS)
+    return groups.sum() + norm.logpdf(p["mu"], 0, 5) - jnp.log1p((p["tau"] / 5) ** 2)
+
+
+def exact_tau():
+    """Its mean, sd and 5% quantile, with the normal parameters integrated out."""
+    tau = (np.arange(400_000) + 0.5) / 2000
+    variances = ERRORS**2 + tau[:, None] ** 2
+    precision, pull = (1 / variances).sum(1) + 1 / 25, (EFFECTS / variances).sum(1)
+    deviance = (np.log(variances) + EFFECTS**2 / variances).sum(1)
+    weights = np.exp(-(deviance + np.log(precision) - pull**2 / precision) / 2) / (25 + tau**2)
+    weights /= weights.sum()
+    mean = weights @ tau
+    return mean, (weights @ (tau - mean) ** 2) ** 0.5, tau[weights.cumsum().searchsorted(0.05)]
+
+
+FUNNEL = mc.Target(
+    lambda p: norm.logpdf(p["v"], 0, 3) + norm.logpdf(p["x"], 0, jnp.exp(p["v"] / 2)).sum(),
+    {"v": mc.real(), "x": mc.real(9)},
+)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_centred_eight_schools(seed):
+    params = {"theta": mc.real(8), "mu": mc.real(), "tau": mc.positive()}
+    draws = mc.sample(jax.random.key(seed), mc.Target(centred_schools, params))
+    mean, sd, low = exact_tau()
+    assert_moments(draws, "tau", mean, sd)
+    assert_mean(draws, lambda p: p["tau"] < low, 0.05)
+
+
+def test_neals_funnel():
+    with warnings.catch_warnings(action="ignore", category=mc.InferenceWarning):
+        draws = mc.sample(KEY, FUNNEL)
+    assert "diverged" not in " ".join(draws.problems)  # The far mouth may lack effective draws.
+    assert_moments(draws, "v", 0, 3)
+    assert_mean(draws, lambda p: p["v"] < -6, stats.norm.cdf(-2))
+
+
+@pytest.mark.quick
+def test_narrowing_finds_the_stiff_coordinates_and_keeps_its_target():
+    z = np.random.default_rng(0).normal(size=(20_000, 10)).astype(np.float32)
+    exact = {"v": 3 * z[:, 0], "x": z[:, 1:] * np.exp(1.5 * z[:, :1])}
+    gradients = jax.vmap(FUNNEL.evaluate)(np.column_stack([exact["v"], exact["x"]])).gradient
+    neck = find_neck(np.asarray(gradients).T)
+    np.testing.assert_allclose(neck.stiffness, [0] + [1] * 9)
+    plain = mc.hmc(FUNNEL, 0.3, 4)
+    kernel = Narrowing(plain.block, plain.tuning, plain.given, None, neck)
+    check = mc.check_kernel(KEY, kernel, exact, num_steps=50)
+    assert check.passed
+    assert check.moved > 0.99
+
+
+def right_or_reported(target, exact, **options):
+    with warnings.catch_warnings(action="ignore", category=mc.InferenceWarning):
+        draws = mc.sample(KEY, target, **options)
+    levels = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
+    assert_mean(draws, lambda p: p["x"] < exact.ppf(levels), levels)
+    return " ".join(draws.problems)
+
+
+def test_heavy_tails_have_the_right_quantiles():
+    assert not right_or_reported(of_x(lambda x: -2 * jnp.log1p(x**2 / 3), mc.real()), stats.t(3))
+    problems = right_or_reported(of_x(lambda x: -jnp.log1p(x**2), mc.real()), stats.cauchy())
+    assert "effective draws of x" in problems
+
+
+def test_a_wall_is_sampled_rightly_and_reported():
+    target = of_x(lambda x: jnp.where(x > 0, -(x**2) / 2, -jnp.inf), mc.real())
+    assert "diverged, mostly where x is small" in right_or_reported(target, stats.halfnorm())
+
+
+def test_a_minor_mode_that_traps_chains_is_reported():
+    with pytest.warns(mc.InferenceWarning, match=r"disagree about x\[0\]"):
+        mc.sample(KEY, mixture([0.999, 0.001], [0, 1.8], [0.1, 0.1]))
