@@ -43,13 +43,16 @@ def make_room() -> None:
 
 
 @contextmanager
+def usual_promotion() -> Iterator[None]:
+    """Of ranks and of types, whatever the user's code has chosen."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@contextmanager
 def array_settings() -> Iterator[None]:
-    """Broadcasting, promotion and full-precision products, whatever the user's code has chosen."""
-    with (
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        jax.default_matmul_precision("highest"),
-    ):
+    """`usual_promotion`, and products at full precision."""
+    with usual_promotion(), jax.default_matmul_precision("highest"):
         yield
 
 

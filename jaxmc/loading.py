@@ -1,7 +1,8 @@
 """Read saved draws, or those of a checkpoint.
 
 The names of these classes and of their fields are part of the format. A change to any of them needs
-a new `encoding.FORMAT_VERSION`, and a maker here that takes the old fields.
+a new `encoding.FORMAT_VERSION`, and a maker here that takes the old fields. A new class, or a new
+field with a default, needs neither.
 """
 
 import zipfile

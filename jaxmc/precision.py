@@ -14,7 +14,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from jaxmc.compilation import is_staged
+from jaxmc.compilation import is_staged, usual_promotion
 from jaxmc.failure import InferenceError
 from jaxmc.trees import PyTree, is_traced, is_typed_key
 from jaxmc.widening import CannotWiden, Function, T, going_wide, in_64_bit_mode, widened
@@ -40,6 +40,7 @@ def widening(method: Function) -> Function:
                 raise
 
     @wraps(method)
+    @usual_promotion()
     def call(*args: Any, **kwargs: Any) -> Any:
         if in_64_bit_mode() or _is_float64(args, kwargs):
             return in_own_precision(method)(*args, **kwargs)

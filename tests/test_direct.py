@@ -62,17 +62,16 @@ def test_it_is_differentiable():
     assert_allclose(jax.grad(second_moment)(3.0), 6, atol=5 * 6 * (2 / 10_000) ** 0.5)
 
 
-@pytest.mark.parametrize(
-    ("distribution", "words"),
-    [
-        ({"t": mc.dist.StudentT([5, 1.5], 0, 1)}, r"variance of t\[1\] is not finite"),
-        (mc.conjugate.linear_regression(TIMES, Y).posterior, r"spread of beta\[.*too small"),
-        (mc.dist.Normal(1.7e9, 10), "spread of x is too small"),
-    ],
-)
-def test_untrustworthy_draws_are_reported(distribution, words):
-    with pytest.warns(mc.InferenceWarning, match=words):
-        assert len(mc.direct(KEY, distribution, 1000).problems) == 1
+def test_an_infinite_variance_is_reported():
+    with pytest.warns(mc.InferenceWarning, match=r"variance of t\[1\] is not finite"):
+        assert len(mc.direct(KEY, {"t": mc.dist.StudentT([5, 1.5], 0, 1)}, 1000).problems) == 1
+
+
+def test_a_spread_too_fine_for_float32_is_drawn_in_float64_or_reported():
+    posterior = mc.conjugate.linear_regression(TIMES, Y).posterior
+    assert mc.direct(KEY, posterior, 1000).is_float64
+    (problem,) = jax.jit(lambda key: mc.direct(key, mc.dist.Normal(1.7e9, 10), 1000))(KEY).problems
+    assert "spread of x is too small" in problem
 
 
 @pytest.mark.parametrize("family", [mc.dist.Poisson, lambda x: mc.dist.Gamma(x, 1)])

@@ -163,7 +163,7 @@ def test_a_cut_tail_is_named_and_counted_in_the_errors():
     assert mc.grid(FLAT, WIDE, 100).problems == []
     assert "falls between points" in problems_of(FLAT, WIDE | {"beta": (-900, 900)}, 100)
     with pytest.raises(mc.InferenceError, match="zero or NaN at all 10,000 points"):
-        mc.grid(FLAT, WIDE | {"beta": (1e38, 3e38), "alpha": (1e38, 3e38)}, 100)
+        mc.grid(of_x(jnp.log, mc.real(2)), {"x": (-2, -1)}, 100)
 
 
 def test_reports_what_it_cannot_integrate():
@@ -171,7 +171,8 @@ def test_reports_what_it_cannot_integrate():
     assert "A coarser grid differs" in problems_of(ridge, {"x": (-6, 6)}, 64)
     bounds = {"x": (-6, 6)}
     assert "NaN" in problems_of(of_x(lambda x: 0 * jnp.sqrt(x) - x**2, mc.real()), bounds, 2**17)
-    assert "float32 rounds it" in problems_of(of_x(lambda x: -(x**2) / 2 - 1e8, mc.real()), bounds)
+    traced = jax.jit(lambda: mc.grid(of_x(lambda x: -(x**2) / 2 - 1e8, mc.real()), bounds))()
+    assert "float32 rounds it" in " ".join(traced.problems)
     assert "improper" in problems_of(of_x(jax.nn.log_sigmoid, mc.real()))
     with pytest.warns(mc.InferenceWarning, match="variance may be infinite"):
         heavy = mc.grid(of_x(cauchy.logpdf, mc.real()))

@@ -51,11 +51,11 @@ def test_a_gaussian_is_exact(factor):
     assert_moments(fit.draws(KEY, 20_000), "x", mean, sd)
 
 
-def test_an_uncentred_line_in_float32():
-    for offset in (2000, -3e4, 1e5):
+def test_an_uncentred_line():
+    for offset in (2000, -3e4, 1e5, 1e7):
         assert mc.laplace(line(offset)).covariance[1, 1] ** 0.5 == pytest.approx(0.0343, abs=1e-4)
-    with pytest.raises(mc.InferenceError, match="float32"):
-        mc.laplace(line(1e7))
+    with pytest.raises(mc.InferenceError, match="flat"):
+        mc.laplace(line(1e17))
 
 
 @pytest.mark.quick

@@ -150,13 +150,20 @@ def test_extreme_weights():
     [
         ({}, dist.Uniform(-1.5, 4), "mass where the proposal has none"),
         ({"nan": -1}, None, "NaN"),
-        ({"offset": -1e8}, None, "float32 rounds it"),
-        ({"loc": 1.7e9, "scale": 10}, None, "spread of x is too small"),
     ],
 )
 def test_problems(method, changes, proposal, message):
     with pytest.warns(mc.InferenceWarning, match=message):
         method(KEY, window(**changes), proposal and {"x": proposal}, num_draws=N)
+
+
+@both
+def test_float32_gives_way_or_under_jit_is_reported(method):
+    traced = jax.jit(lambda target: method(KEY, target, num_draws=N))
+    assert "float32 rounds it" in " ".join(traced(window(offset=-1e8)).problems)
+    far = window(loc=1.7e9, scale=10)
+    assert "spread of x is too small" in " ".join(traced(far).problems)
+    assert_moments(method(KEY, far, num_draws=N), "x", 1.7e9, 10)
 
 
 def test_light_tails_raise_the_alarm():

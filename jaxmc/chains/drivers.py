@@ -26,7 +26,7 @@ from jaxmc.chains.runner import Runner, advance_on
 from jaxmc.chains.scored_run import Run, scored_run
 from jaxmc.chains.starts import check_starts, one_chain, point_of
 from jaxmc.chains.stepping import Chains, new_chains
-from jaxmc.compilation import is_staged, light_jit
+from jaxmc.compilation import is_staged, light_jit, usual_promotion
 from jaxmc.derivatives import differentiated_as
 from jaxmc.devices import (
     caller_has_mesh,
@@ -54,6 +54,7 @@ from jaxmc.trees import Key, is_traced, named_leaves
 _ONLY_ONCE = "mc.run has first derivatives only. mc.sample has higher ones, by the model."
 
 
+@usual_promotion()
 def warmup(
     key: Key,
     kernel: Any,
@@ -99,6 +100,7 @@ def warmup(
     return kernel.with_tuning(with_given_derivatives(tuned, given)), states
 
 
+@usual_promotion()
 def run(
     key: Key,
     kernel: Any,

@@ -9,8 +9,9 @@ import scipy
 
 from jaxmc.chains.drivers import enter
 from jaxmc.chains.runner import Runner
+from jaxmc.compilation import usual_promotion
 from jaxmc.draws.draws import Draws
-from jaxmc.failure import whole_number
+from jaxmc.failure import real_number, whole_number
 from jaxmc.kernels.base import visible
 from jaxmc.kernels.user import adopt
 from jaxmc.model.data import as_arrays
@@ -37,6 +38,7 @@ class KernelCheck:
         return self.message
 
 
+@usual_promotion()
 def check_kernel(
     key: Key, kernel: Any, exact_draws: PyTree, *, num_steps: int = 20, false_alarm: float = 1e-4
 ) -> KernelCheck:
@@ -47,7 +49,7 @@ def check_kernel(
     0.1 sd shows.
     """
     num_steps = whole_number("num_steps", num_steps)
-    if not 0 < false_alarm < 1:
+    if not 0 < real_number("false_alarm", false_alarm) < 1:
         raise ValueError(f"false_alarm must be between 0 and 1, got {false_alarm}.")
     start = _as_positions(exact_draws)
     states = jax.vmap(adopt(kernel).init)(start)

@@ -15,7 +15,7 @@ from jaxmc.chains.progress import Progress
 from jaxmc.chains.runner import Runner, advance_on
 from jaxmc.chains.stepping import Chains, Record
 from jaxmc.chains.survey import Survey
-from jaxmc.compilation import light_jit
+from jaxmc.compilation import light_jit, on_cpu
 from jaxmc.devices import device_count, is_local, place
 from jaxmc.failure import whole_number
 from jaxmc.kernels.base import Kernel, visible
@@ -115,8 +115,15 @@ def finish_staged(state: Warmup, plan: Plan) -> Warmup:
     def one_round(state: Warmup) -> Warmup:
         count = length + jnp.where(state.rounds == 0, plan.extra_steps, 0)
         chains, record = advance(state.kernel, state.chains, count)
-        return close_round(_surveyed(state, chains, plan.mesh), record, plan=plan)
+        return close(_surveyed(state, chains, plan.mesh), record)
 
+    def close(state: Warmup, record: Record) -> Warmup:
+        return close_round(state, record, plan=plan)
+
+    if on_cpu():
+        # Under `vmap`, large batches of factorizations can each hold a thread while they wait for
+        # the others, and XLA then hangs.
+        close = jax.custom_batching.sequential_vmap(close)
     if not plan.rounds:
         return state._replace(chains=advance(state.kernel, state.chains, plan.extra_steps)[0])
     return jax.lax.while_loop(lambda state: ~state.done, one_round, state)

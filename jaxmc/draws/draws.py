@@ -21,7 +21,8 @@ from jaxmc.draws.entries import picker, with_noise
 from jaxmc.draws.report import Report, problems_of_runs
 from jaxmc.draws.running import Overall, RunningReport
 from jaxmc.draws.summary import Summary, tabulate
-from jaxmc.failure import draw_count, one_of, warn_of, whole_number
+from jaxmc.failure import a_function, draw_count, one_of, real_number, warn_of, whole_number
+from jaxmc.model.data import as_numbers
 from jaxmc.model.target import Target
 from jaxmc.precision import holds_float64, in_own_precision, methods_in_own_precision
 from jaxmc.randomness import as_key, split_words, standard_key
@@ -201,14 +202,14 @@ class Draws:
     def quantile(self, q: Any) -> PyTree:
         """Quantiles at `q`, a probability or an array of them, whose axes come first."""
         if not is_traced(q):
-            q = np.asarray(q, float)
+            q = np.asarray(as_numbers("q", q), float)
             if not ((q >= 0) & (q <= 1)).all():
                 raise ValueError(f"q must be between 0 and 1, got {q}.")
         return self.report.quantile(self.cloud, q)
 
     def interval(self, mass: float = 0.9) -> tuple[PyTree, PyTree]:
         """The `(low, high)` ends of the equal-tailed interval that holds `mass`."""
-        if not is_traced(mass) and not 0 < mass <= 1:
+        if not is_traced(mass) and not 0 < real_number("mass", mass) <= 1:
             raise ValueError(f"mass must be above 0 and at most 1, got {mass}.")
         return self.quantile((1 - mass) / 2), self.quantile((1 + mass) / 2)
 
@@ -229,11 +230,12 @@ class Draws:
 
     def map(self, fn: Callable[[PyTree], PyTree]) -> "Draws":
         """The draws of `fn(position)`."""
-        values, report = self.cloud.map(fn), self.report.mapped(self.cloud, fn)
+        values, report = self.cloud.map(a_function("fn", fn)), self.report.mapped(self.cloud, fn)
         return self.replace(values=values, report=report, origin=self._sampled, overall=None)
 
     def predictive(self, key: Key, simulate: Callable[[Key, PyTree], PyTree]) -> "Draws":
         """The draws of `simulate(key, position)`, each with a key of its own."""
+        a_function("simulate", simulate)
         draws, key = self.as_sample(), as_key(key)
         shape = (*draws._batch, draws.num_chains, draws.num_draws)
         words = split_words(key, math.prod(shape)).reshape(*shape, 2)
@@ -247,7 +249,7 @@ class Draws:
 
     def probability(self, event: Callable[[PyTree], PyTree]) -> PyTree:
         """The posterior probability that `event(position)` is true."""
-        happened = self.map(event)
+        happened = self.map(a_function("event", event))
         for leaf in jax.tree.leaves(happened._values):
             if leaf.dtype != bool:
                 raise TypeError(f"event must return booleans, got {leaf.dtype}; see expect().")
@@ -377,7 +379,7 @@ class Draws:
         if target is not None:
             reweighting.require_draws_of(target, self)
         target = self._target if target is None else target
-        return export.to_arviz(self, target, dims or {}, coords or {}, log_likelihood)
+        return export.to_arviz(self, target, dims, coords, log_likelihood)
 
     def require_one_run(self, what: str) -> None:
         self._require_values(what)

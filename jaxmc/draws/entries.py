@@ -12,6 +12,7 @@ from jaxmc.diagnostics.columns import Array, as_columns, map_columns
 from jaxmc.model.rounding import SURELY_HARMFUL
 from jaxmc.precision import ADVICE
 from jaxmc.trees import PyTree, entry_name, list_names, named_leaves
+from jaxmc.widening import in_64_bit_mode
 
 COARSEST_POSITION = 0.1
 _COARSEST_LOG_DENSITY = 0.2
@@ -47,7 +48,7 @@ class Entries:
         sd = map_columns(columns.sd, *self.columns) if sd is None else sd
         with np.errstate(all="ignore"):
             gaps = np.concatenate([columns.resolution(x, np.ones(())) for x in self.columns])
-            whole = np.concatenate([[x.dtype.kind != "f"] * len(x) for x in self.columns])
+            whole = np.concatenate([np.full(len(x), x.dtype.kind != "f") for x in self.columns])
             return np.where((sd > 0) & ~whole, gaps / sd, 0)
 
     def rounded(self, resolution: np.ndarray) -> Iterator[str]:
@@ -58,7 +59,7 @@ def rounded_position(names: str) -> Iterator[str]:
     if names:
         yield (
             f"The spread of {names} is too small beside its size for the floats that hold it. "
-            f"Centre it, or {ADVICE}"
+            f"Centre it{_or_64_bits()}"
         )
 
 
@@ -69,8 +70,12 @@ def rounded_density(typical: Array) -> Iterator[str]:
         yield (
             f"The log-density is about {size:.1e} in size, where {size.dtype} rounds it to "
             f"steps of {np.spacing(size):.2g} and biases every parameter. Drop its "
-            f"constants, or {ADVICE}"
+            f"constants{_or_64_bits()}"
         )
+
+
+def _or_64_bits() -> str:
+    return "." if in_64_bit_mode() else f", or {ADVICE}"
 
 
 def with_noise(problems: list[str], noise: Array) -> list[str]:
@@ -96,11 +101,11 @@ def picker(values: PyTree, name: str, batch_axes: int = 0) -> Callable[[PyTree],
     """The function that takes `beta` or `beta[0]` from a position, or from draws."""
     leaves = named_leaves(values)
     for which, (own, leaf) in enumerate(leaves):
-        if own == name:
+        if own == str(name):
             return lambda tree: jax.tree.leaves(tree)[which]
         shape = leaf.shape[batch_axes + 2 :]
         for i in range(math.prod(shape) if str(name).startswith(f"{own}[") else 0):
-            if entry_name(own, shape, i) == name:
+            if entry_name(own, shape, i) == str(name):
                 index = np.unravel_index(i, shape)
                 return lambda tree: jax.tree.leaves(tree)[which][..., *index]
     raise ValueError(f"Nothing is called {name!r}; there are {[own for own, _ in leaves]}.")

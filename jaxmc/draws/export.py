@@ -1,7 +1,7 @@
 """Draws as ArviZ holds them."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmc import memory
 from jaxmc.extras import optional
+from jaxmc.failure import as_names
 from jaxmc.model.target import Target
 from jaxmc.trees import PyTree, list_names, named_leaves
 
@@ -21,10 +22,11 @@ _FROM_A_GRID = 20_000
 def to_arviz(
     draws: Any,
     target: Target | None,
-    dims: Mapping[str, Sequence[str] | str],
-    coords: Mapping[str, Any],
+    dims: Any,
+    coords: Any,
     log_likelihood: bool,
 ) -> Any:
+    dims, coords = _as_mapping("dims", dims), _as_mapping("coords", coords)
     arviz, xarray = optional("arviz", "arviz"), optional("xarray", "arviz")
     attrs = {"inference_library": "jaxmc", "jaxmc_problems": "\n".join(draws.problems)}
     if draws.weighting is not None:
@@ -45,6 +47,12 @@ def to_arviz(
     if arviz.__version__.startswith("0."):  # The last line of releases for Python 3.11.
         return arviz.InferenceData(**datasets)
     return xarray.DataTree.from_dict(datasets)
+
+
+def _as_mapping(option: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"{option} must be a dict by name, got {value!r}.")
+    return value or {}
 
 
 def _honest_count(draws: Any) -> int:
@@ -88,10 +96,10 @@ def _dataset(
         if name in _SAMPLE_DIMS:
             raise ValueError(f"ArviZ has its own {name!r}. Rename the parameter with map().")
         count = x.ndim - len(_SAMPLE_DIMS)
-        own = [dim if dim not in arrays else None for dim in plates.get(name, ())]
+        own: list[Any] = [dim if dim not in arrays else None for dim in plates.get(name, ())]
         own = (own + [None] * count)[:count]
         if name in dims:
-            own = [dims[name]] if isinstance(dims[name], str) else list(dims[name])
+            own = as_names("dims", dims[name])
         if len(own) != count:
             raise ValueError(f"dims gives {name} the axes {own}, but its shape is {x.shape[2:]}.")
         own = [dim or f"{name}_dim_{i}" for i, dim in enumerate(own)]

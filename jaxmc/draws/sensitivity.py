@@ -16,6 +16,7 @@ from jaxmc.draws.draws import Draws
 from jaxmc.draws.entries import Entries
 from jaxmc.draws.reweighting import require_draws_of
 from jaxmc.draws.summary import Summary
+from jaxmc.failure import as_names
 from jaxmc.model.hyperparameters import as_continuous, default_hyperparameters, slope_by
 from jaxmc.model.target import Target
 from jaxmc.precision import in_own_precision
@@ -80,7 +81,7 @@ def sensitivity(target: Target, draws: Draws, by: Any = None) -> Sensitivity:
             "The target has no prior of its own: build it with mc.Target.bayes, or name entries "
             "of its data with by=."
         )
-    names = default_hyperparameters(target) if by is None else [by] if isinstance(by, str) else by
+    names = default_hyperparameters(target) if by is None else as_names("by", by)
     slopes = {name: _mean_slopes(as_continuous(target, name), draws, name) for name in names}
     entries, problems = Entries(jax.tree.map(np.asarray, draws.values)), list(draws.problems)
     columns, powers = {}, dict.fromkeys(_POWERS)

@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxmc.compilation import apart
 from jaxmc.dist.proposal import as_proposal, holds_only_arrays, shapes_of
+from jaxmc.failure import a_function
 from jaxmc.model.batch import block_length, even_blocks, points_last
 from jaxmc.model.data import as_arrays, is_list_of_numbers
 from jaxmc.model.lanes import run_chains_last
@@ -52,8 +53,8 @@ def simulator_of(
 ) -> Simulator:
     """For blocks that evenly cover about `count` simulations."""
     for name, function in {"simulate": simulate, "summary": summary, "distance": distance}.items():
-        if not callable(function) and (function is not None or name == "simulate"):
-            raise TypeError(f"{name} must be a function, got {function!r}.")
+        if function is not None or name == "simulate":
+            a_function(name, function)
 
     def summarized(data: PyTree) -> PyTree:
         result = data if summary is None else summary(data)

@@ -226,7 +226,7 @@ def cycle(*kernels: Any) -> Cycle:
 @remembered
 def mixture(kernels: Iterable[Any], weights: Any = None) -> Mixture:
     """Apply one kernel, which each chain picks at each step in proportion to `weights`."""
-    if callable(kernels):
+    if callable(kernels) or not isinstance(kernels, Iterable):
         raise TypeError("mixture takes a list of kernels, as in mc.mixture([first, second]).")
     parts = _as_parts("mixture", tuple(kernels))
     count = len(parts[0])

@@ -14,6 +14,7 @@ from jaxmc.adaptation.hamiltonian import Given, Move, Tuning
 from jaxmc.adaptation.metrics import Diagonal, Metric, column_sums
 from jaxmc.adaptation.preconditioning import METRICS, initial_metric
 from jaxmc.adaptation.trajectory import step_size_ratio
+from jaxmc.failure import one_of, real_number
 from jaxmc.kernels.base import Tuned, each_chain
 from jaxmc.kernels.caching import Caching, CachingState
 from jaxmc.kernels.integrator import Evaluate, with_finite_gradient
@@ -53,12 +54,14 @@ class Hamiltonian(Caching):
 
     @classmethod
     def untuned(cls, block: Block, step_size: Any, given: Given, metric: str | None) -> Self:
-        if metric is not None and metric not in METRICS:
-            raise ValueError(f"metric must be one of {METRICS}, got {metric!r}.")
+        if metric is not None:
+            one_of("metric", metric, METRICS)
         if step_size is not None:
             if metric is not None:
                 raise ValueError("A given step_size is in unconstrained units: leave metric unset.")
-            if np.ndim(step_size) or not (is_traced(step_size) or 0 < step_size < math.inf):
+            if np.ndim(step_size) or not (
+                is_traced(step_size) or 0 < real_number("step_size", step_size) < math.inf
+            ):
                 raise ValueError(f"step_size must be one positive number, got {step_size!r}.")
         space, xp = block.space, jnp if is_traced(step_size) else np
         tuning: Any = (

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc.dist.proposal import as_proposal
 from jaxmc.kernels.accept import accept_or_stay
@@ -82,7 +83,7 @@ def metropolis(
     `position`; an array of terms is summed. Give either that or `symmetric=True`.
     """
     block = block_of(target, on)
-    if (log_proposal is None) != bool(symmetric):
+    if np.ndim(symmetric) or (log_proposal is None) != bool(symmetric):
         raise ValueError(
             "Give exactly one of log_proposal= and symmetric=True: without the Hastings "
             "correction, a proposal that is not symmetric gives a wrong posterior."

@@ -94,6 +94,8 @@ def find_neck(gradients: np.ndarray) -> Neck:
         tight = tightness >= np.median(tightness)
         centred = tightness[tight] - tightness[tight].mean()
         slopes = np.log(sizes[:, tight]) @ centred
+        if not slopes.max() > 0:  # The density is level.
+            break
         # Noise in the slopes must neither slow the scale nor leave a stiff coordinate too fast.
-        stiffness = np.clip(2 * slopes / max(slopes.max(), 1e-30) - 0.4, 0, 1)
+        stiffness = np.clip(2 * slopes / slopes.max() - 0.4, 0, 1)
     return Neck(usual.astype(gradients.dtype), stiffness.astype(gradients.dtype))

@@ -126,13 +126,14 @@ class NUTS(Hamiltonian):
             Tree(jnp.int32(0), *seed, Tally(yes, ~yes, jnp.int32(zero), zero, zero), waiting),
         )
         tally = tree.tally
+        leaves = tally.leaves.astype(tally.acceptance.dtype)
         stats = {
-            "acceptance_rate": tally.acceptance / tally.leaves,
+            "acceptance_rate": tally.acceptance / leaves,
             "diverged": tally.diverged,
             "num_steps": stages * tally.leaves,
             "tree_depth": _bit_length(tally.leaves),
         }
-        return Transition(*tree.pick.phase, jnp.sqrt(tally.squared_error / tally.leaves), stats)
+        return Transition(*tree.pick.phase, jnp.sqrt(tally.squared_error / leaves), stats)
 
     def blank(self, point: Point) -> tuple[dict[str, jax.Array], Own]:
         stats, own = super().blank(point)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.failure import a_function
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.program import Program, trace
 from jaxmc.model.space import Space
@@ -121,8 +122,7 @@ class Block:
         self, name: str, function: Any, first: PyTree, finish: Callable[[Any], Any]
     ) -> Program:
         """Freeze `finish(function(first, position[, data]))`. The program always takes data."""
-        if not callable(function):
-            raise TypeError(f"{name} must be a function, got {function!r}.")
+        a_function(name, function)
         data = self.target.data
 
         def call(first: PyTree, position: PyTree, data: PyTree) -> PyTree:

@@ -21,7 +21,7 @@ from jaxmc.model.supports import Real, is_support
 from jaxmc.model.target import Target
 from jaxmc.parallel import core_count
 from jaxmc.trees import PyTree, is_traced
-from jaxmc.widening import CannotWiden, forget_twin, widened
+from jaxmc.widening import CannotWiden, forget_twin, twin_of, widened
 
 POINTS = 16
 # In log-density. An error whose sd is e over the posterior moves no mean by more than e sds.
@@ -31,6 +31,7 @@ SURELY_HARMFUL = 0.1
 
 _DOUBTFUL = 0.002
 _LARGE_NUMBER = 2.0**15
+_LARGE_HEIGHT = 2.0**17  # From here on, floats lie about `HARMFUL` apart.
 _HARMFUL_OFFSET = 0.25
 _SEGMENTS, _SEGMENT_POINTS, _SEGMENT_SHARE = 3, 10, 1 / 16
 _EPSILON = float(np.finfo(np.float32).eps)
@@ -70,10 +71,12 @@ def check_rounding(
     if (is_doubtful or is_troubled) and precision.can_start_again():
         if _is_harmful(target, positions):
             precision.start_again()
+        elif twin_of(target) is not None:
+            noise, is_doubtful = 0 * noise, False
         forget_twin(target)
     if noise > SURELY_HARMFUL:
         return noise
-    vars(target)["_is_resolved"] = not is_troubled
+    vars(target)["_is_resolved"] = not (is_doubtful or is_troubled)
     return None
 
 
@@ -101,12 +104,12 @@ def _inspect(target: Target, positions: PyTree) -> tuple[jax.Array, jax.Array, P
     cubic = np.vander(along, 4)
     left_over = np.float32(np.eye(len(along)) - cubic @ np.linalg.pinv(cubic))
     rough = jnp.sqrt(((changes[:, :-1] @ left_over) ** 2).sum(1) / (len(along) - 4))
-    size = _EPSILON * abs(heights[:, 0])
-    noise = jnp.nan_to_num(jnp.fmax(rough, jnp.fmax(abs(changes[:, -1]), size) / 4), posinf=0)
+    noise = jnp.nan_to_num(jnp.fmax(rough, abs(changes[:, -1]) / 4), posinf=0)
     held = [abs(x).max(initial=0) for x in jax.tree.leaves(target) if is_float(x) or x.dtype == int]
     # A plateau may be what is left of a slope beside large terms that cancel.
     is_level = ((changes == 0).all(1) & way.any((1, 2))).any()
-    largest = jnp.where(is_level, jnp.inf, jnp.array([0, *held], float).max())
+    is_large = abs(heights).max() > _LARGE_HEIGHT
+    largest = jnp.where(is_level | is_large, jnp.inf, jnp.array([0, *held], float).max())
     return noise.sum() - noise.min() - noise.max(), largest, positions  # The median of three.
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmc.failure import as_shape, whole_number
+from jaxmc.model.data import as_numbers
 from jaxmc.trees import is_traced, namespace, pytree, static
 from jaxmc.widening import remembered
 
@@ -345,7 +346,9 @@ def _as_bound(name: str, bound: Any) -> Any:
     if bound is None:
         raise TypeError(f"interval's {name} must be a number; use math.inf for no bound.")
     dtype = jnp.result_type(float)
-    return jnp.asarray(bound, dtype) if is_traced(bound) else np.array(bound, dtype)
+    return (
+        jnp.asarray(bound, dtype) if is_traced(bound) else np.array(as_numbers(name, bound), dtype)
+    )
 
 
 def _is_infinite(name: str, bound: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxmc.compilation import is_staged, make_room
 from jaxmc.devices import outside_users_mesh
 from jaxmc.extras import optional
+from jaxmc.failure import a_function
 from jaxmc.model.data import as_stored_and_given
 from jaxmc.model.fingerprint import fingerprint
 from jaxmc.model.program import Operations, Program, trace
@@ -265,8 +266,7 @@ class Target:
             _before_first_use(tuple(term.operations.checksum for term in self._terms.values()))
 
     def _trace(self, name: str, function: UserFunction) -> Program:
-        if not callable(function):
-            raise TypeError(f"{name} must be a function, got {function!r}.")
+        a_function(name, function)
         try:
             program = trace(function, self.space.shapes, *[self.data] * (self.data is not None))
         except Exception as error:

@@ -10,6 +10,7 @@ from jaxmc.draws.draws import Draws
 from jaxmc.draws.entries import picker
 from jaxmc.draws.joint import cell_numbers, edges_for, table_of, weights_of
 from jaxmc.extras import optional
+from jaxmc.model.data import as_numbers
 from jaxmc.plot import panels
 from jaxmc.plot.marginals import draw_densities
 from jaxmc.plot.panels import Axes
@@ -78,7 +79,7 @@ def contours(
     A grid's are at its own points, and other draws' come from a kernel estimate. With a `color`
     they are lines alone, to lay over another plot.
     """
-    draws, wanted = as_draws(draws), np.unique(masses)[::-1]
+    draws, wanted = as_draws(draws), np.unique(as_numbers("masses", masses))[::-1]
     if not (len(wanted) and wanted[-1] > 0 and wanted[0] < 1):
         raise ValueError(f"masses must be above 0 and below 1, got {masses}.")
     shown = _two_or_more(draws, names, 2, 2)

@@ -10,6 +10,7 @@ from jaxmc.approximate.gaussian import Gaussian
 from jaxmc.draws.density import Density
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.entries import picker
+from jaxmc.failure import real_number
 from jaxmc.plot import panels
 from jaxmc.plot.panels import Axes
 from jaxmc.plot.selection import Names, as_draws, as_labelled, choose, some_draws, values_of
@@ -45,7 +46,7 @@ def forest(draws: Any, names: Names = None, *, ax: Axes = None, mass: float = 0.
 
     `draws` may be a dict of several `Draws`, which then share each row.
     """
-    if not 0.5 <= mass <= 1:
+    if not 0.5 <= real_number("mass", mass) <= 1:
         raise ValueError(f"mass must be from 0.5 to 1, got {mass}.")
     is_several = isinstance(draws, Mapping) and any(
         isinstance(x, Draws | Gaussian) for x in draws.values()

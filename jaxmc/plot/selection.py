@@ -13,6 +13,7 @@ from jaxmc.diagnostics.public import checked_arrays
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.entries import entry_names, picker
 from jaxmc.draws.joint import weights_of
+from jaxmc.failure import as_names
 from jaxmc.trees import list_names
 
 Names: TypeAlias = str | Sequence[str] | None
@@ -50,7 +51,7 @@ def choose(results: list[Draws], names: Names, by_default: int, most: int) -> Sh
             raise ValueError("There is no parameter to plot that every result has.")
         note = f"{len(first)} of {len(every):,} entries; choose others with names="
         return Shown([name for name in every if name in first], note * (len(first) < len(every)))
-    listed = list(map(str, [names] if isinstance(names, str | int) else names))
+    listed = as_names("names", names)
     chosen = [entry for name in listed for entry in _entries_of(name, groups)]
     if not 0 < len(chosen) <= most:
         raise ValueError(f"This plot takes 1 to {most:,} entries, and names gives {len(chosen):,}.")

@@ -72,7 +72,11 @@ def _runnable(function: Any, args: PyTree, kwargs: PyTree) -> tuple[Model, Trace
     for own_args, own_kwargs in _forms((args, kwargs)):
         model = Model(partial(function, *own_args, **own_kwargs))
         try:
-            jax.eval_shape(lambda model=model: traces.append(model.run(_feasible)))
+            with warnings.catch_warnings():
+                warnings.filterwarnings(
+                    "error", ".* requires ndarray or scalar", DeprecationWarning
+                )
+                jax.eval_shape(lambda model=model: traces.append(model.run(_feasible)))
         except Exception as error:
             errors.append(error)
         else:
