@@ -21,6 +21,7 @@ from scipy import stats
 import jaxmc as mc
 from jaxmc.chains import checkpoint
 from jaxmc.model import rounding
+from jaxmc.widening import widened
 
 FAR = 1.7e9
 TIMES = np.array([FAR + 3, FAR + 7])
@@ -158,6 +159,21 @@ def test_an_array_that_jax_has_cached_in_float32_and_a_numpyro_model():
 
     draws = mc.grid(mc.Target.from_numpyro(model))
     np.testing.assert_allclose([draws.mean()["late"], draws.sd()["x"]], [5, 50**0.5], rtol=1e-3)
+
+
+@pytest.mark.quick
+def test_the_users_cached_functions_still_work_in_float32_afterwards():
+    y = TIMES.copy()
+
+    def add_term(carry, _):
+        return (carry[0], carry[1] - ((carry[0] - y) ** 2).sum() / 200), None
+
+    jitted = jax.jit(lambda x: -((x - y) ** 2).sum() / 200)
+    for density in (jitted, lambda x: jax.lax.scan(add_term, (x, 0 * x), length=1)[0][1]):
+        twin = widened(mc.Target(density, mc.real()))
+        with jax.enable_x64(True):
+            assert float(twin.log_density(FAR + 5)) == pytest.approx(-0.04)
+        assert jax.jit(lambda x, f=density: f(x))(jnp.float32(1)).dtype == np.float32
 
 
 def test_a_checkpoint_resumes_in_float64(tmp_path, monkeypatch):

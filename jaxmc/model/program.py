@@ -5,13 +5,11 @@ the function reads has changed. A `Program` is known by its operations instead, 
 that it closed over are leaves, like data.
 """
 
-import gc
 import itertools
 import math
 import os
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,11 +20,11 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params, subjaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxmc.devices import outside_users_mesh
+from jaxmc.model.stale import trace_apart, with_own_arrays
 from jaxmc.trees import PyTree, is_traced, is_typed_key, pytree, static
 from jaxmc.widening import IS_WIDENED, CannotWiden, in_64_bit_mode
 
 _JAX_SOURCE = str(Path(jax.__file__).parent) + os.sep
-_TRULY_FLOAT32: set[int] = set()  # Checksums of arrays.
 
 
 class Operations:
@@ -114,30 +112,11 @@ def trace(
         return jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*arguments)
 
     with jax.default_matmul_precision("highest"), outside_users_mesh(arguments):
-        closed, result = _unrounded(once) if IS_WIDENED.get() and in_64_bit_mode() else once()
+        closed, result = trace_apart(once) if IS_WIDENED.get() and in_64_bit_mode() else once()
+        closed = with_own_arrays(closed)
         jaxpr, constants = _pruned(closed) if prune else (closed.jaxpr, closed.consts)
         constants = [_snapshot(constant) for constant in constants]
     return Program(constants, Operations(function if source is None else source, jaxpr, result))
-
-
-def _unrounded(make: Callable[[], Any]) -> Any:
-    """While any cached program holds JAX's float32 copy of a NumPy array, JAX answers with that
-    copy in 64-bit mode too. Only dropping its caches tells such a copy from a true float32 array.
-    """
-
-    def suspects(closed: Any) -> set[int]:
-        inner = (x for equation in _equations(closed.jaxpr) for x in _embedded_arrays(equation))
-        held = (x for x in [*closed.consts, *inner] if isinstance(x, np.ndarray) and x.ndim)
-        return {zlib.crc32(x.tobytes()) for x in held if x.dtype == np.float32}
-
-    with suppress(TypeError):  # A copy may also meet float64 where JAX expects its own type.
-        if suspects((traced := make())[0]) <= _TRULY_FLOAT32:
-            return traced
-        del traced
-    jax.clear_caches()
-    gc.collect()
-    _TRULY_FLOAT32.update(suspects((traced := make())[0]))
-    return traced
 
 
 def _pruned(closed: Any) -> tuple[Jaxpr, list[Any]]:
