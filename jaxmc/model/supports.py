@@ -347,7 +347,9 @@ def _as_bound(name: str, bound: Any) -> Any:
         raise TypeError(f"interval's {name} must be a number; use math.inf for no bound.")
     dtype = jnp.result_type(float)
     return (
-        jnp.asarray(bound, dtype) if is_traced(bound) else np.array(as_numbers(name, bound), dtype)
+        jnp.asarray(bound, dtype)
+        if is_traced(bound)
+        else np.array(as_numbers(name, bound, allow_nan=True), dtype)
     )
 
 
