@@ -121,8 +121,25 @@ def odd_model(seed):
         return -sum(jnp.sum(x**2) for x in jax.tree.leaves(p)) / 2
 
     return mc.Target(log_density, params, data), jax.tree.map(
-        lambda _: mc.dist.Normal(0, 1.5), params, is_leaf=lambda x: hasattr(x, "constrain")
+        lambda s: mc.dist.Normal(np.zeros(s.shape), 1.5),
+        params,
+        is_leaf=lambda x: hasattr(x, "constrain"),
     )
+
+
+def noisy(key, position):
+    """With the prior's sd of 1.5, observed zeros leave an sd of one."""
+    x = jnp.concatenate([x.ravel() for x in jax.tree.leaves(position)])
+    return x + 1.8**0.5 * jax.random.normal(key, x.shape)
+
+
+def by_hand(kernel):
+    def chain(key):
+        state = kernel.init(jax.tree.map(lambda s: jnp.zeros(s.shape), kernel.target.space.shapes))
+        return jax.lax.scan(lambda s, k: (kernel(k, s), None), state, jax.random.split(key, 30))[0]
+
+    position = jax.vmap(chain)(jax.random.split(KEY, 1000)).position
+    return mc.Draws(jax.tree.map(lambda x: x[None], position))
 
 
 METHODS = {
@@ -134,13 +151,18 @@ METHODS = {
     "importance": lambda t, prior: mc.importance(KEY, t, prior, num_draws=3000),
     "smc": lambda t, prior: mc.smc(KEY, t, prior, num_particles=2048),
     "laplace": lambda t, _: mc.laplace(t).draws(KEY, 1000),
+    "vi": lambda t, _: mc.vi(KEY, t).draws(KEY, 1000),
+    "rejection": lambda t, prior: mc.rejection(KEY, t, prior, num_draws=1000),
+    "abc": lambda t, prior: mc.abc(KEY, prior, noisy, np.zeros(t.space.size)),
+    "by hand": lambda t, _: by_hand(mc.cycle(mc.mala(t, 1), mc.random_walk(t, 1))),
 }
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_odd_parameters_under_strict_promotion(method):
-    with jax.numpy_dtype_promotion("strict"):
-        draws = METHODS[method](*odd_model(list(METHODS).index(method)))
+def test_odd_parameters_under_strict_promotion_in_either_precision(method):
+    seed = list(METHODS).index(method)
+    with jax.numpy_dtype_promotion("strict"), jax.enable_x64(seed % 3 == 2):
+        draws = METHODS[method](*odd_model(seed))
         table, single = draws.summary().columns, draws.resample(KEY, 1)
     assert draws["none"].shape[2:] == (0,)
     assert abs(table["mean"]).max() < STANDARD_ERRORS / 1000**0.5

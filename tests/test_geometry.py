@@ -12,6 +12,7 @@ from scipy import stats
 
 import jaxmc as mc
 from jaxmc.kernels.narrowing import Narrowing, find_neck
+from jaxmc.kernels.stretching import Stretching, find_tails
 
 EFFECTS = np.array([28, 8, -3, 7, -1, 1, 18, 12.0])  # Rubin (1981).
 ERRORS = np.array([15, 10, 16, 11, 9, 11, 10, 18.0])
@@ -82,7 +83,24 @@ def right_or_reported(target, exact, **options):
 def test_heavy_tails_have_the_right_quantiles():
     assert not right_or_reported(of_x(lambda x: -2 * jnp.log1p(x**2 / 3), mc.real()), stats.t(3))
     problems = right_or_reported(of_x(lambda x: -jnp.log1p(x**2), mc.real()), stats.cauchy())
-    assert "effective draws of x" in problems
+    assert "tails of x are too heavy for a variance" in problems
+
+
+def test_far_tails_get_their_share():
+    draws = mc.sample(KEY, of_x(lambda x: -2 * jnp.log1p(x**2 / 3), mc.real(10)), ess=50_000)
+    assert_mean(draws, lambda p: (abs(p["x"]) > 30).mean(), 2 * stats.t(3).sf(30))
+
+
+@pytest.mark.quick
+def test_stretching_keeps_its_target():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.standard_t(3, 20_000), rng.normal(size=20_000)]).astype(np.float32)
+    target = of_x(lambda x: -2 * jnp.log1p(x[0] ** 2 / 3) - x[1] ** 2 / 2, mc.real(2))
+    plain = mc.hmc(target, 0.7, 3)
+    tails = find_tails(plain, x.T)
+    np.testing.assert_allclose(tails.bend, [0.44, 0], atol=0.02)
+    kernel = Stretching(plain.block, plain.tuning, plain.given, None, tails)
+    assert mc.check_kernel(KEY, kernel, {"x": x}, num_steps=20).passed
 
 
 def test_a_wall_is_sampled_rightly_and_reported():

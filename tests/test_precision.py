@@ -193,6 +193,35 @@ def test_under_jit_it_is_reported(case, tmp_path):
     assert mc.load(tmp_path / "draws").problems == draws.problems
 
 
+def late(p, y):
+    return norm.logpdf(y - FAR, p["x"], 10).sum()
+
+
+TRACED = {
+    "sample": lambda t: mc.sample(KEY, t, num_draws=50),
+    "importance": lambda t: mc.importance(KEY, t, mc.dist.Normal(0, 15), num_draws=2000),
+    "laplace": mc.laplace,
+    "vi": lambda t: mc.vi(KEY, t),
+}
+
+
+@pytest.mark.parametrize("method", TRACED)
+def test_rounded_data_are_reported_under_jit(method):
+    run = jax.jit(lambda y: TRACED[method](mc.Target(late, {"x": mc.real()}, y)))
+    assert "jax_enable_x64" in " ".join(run(TIMES).problems)
+    plain = jax.jit(lambda y: TRACED[method](times(y)))
+    assert not plain(np.array([0.3, 1.9])).problems
+
+
+def test_a_run_and_new_weights_report_their_rounding():
+    kernel = mc.hmc(mc.Target(late, {"x": mc.real()}, TIMES))
+    kernel, states = mc.warmup(KEY, kernel, jax.vmap(kernel.init)({"x": np.linspace(-2, 2, 64)}))
+    assert "jax_enable_x64" in " ".join(mc.run(KEY, kernel, states, 50)[1].problems)
+    draws = mc.Draws({"x": np.random.default_rng(0).normal(0, 10, (8, 500)).astype(np.float32)})
+    with pytest.warns(mc.InferenceWarning, match="jax_enable_x64"):
+        draws.reweight(kernel.target, source=of_x(lambda x: -(x**2) / 200, mc.real()))
+
+
 def test_a_function_that_has_changed_is_not_traced_again():
     centre = 0.0
     target = of_x(lambda x: -((x - centre) ** 2) / 2 - 1e8, mc.real())

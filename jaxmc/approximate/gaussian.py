@@ -1,8 +1,9 @@
 """A Gaussian in unconstrained space, as an approximation of a posterior."""
 
 import math
+from dataclasses import KW_ONLY, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax.tree_util import Partial
 from jaxmc.approximate.mixture import Mixture, weigh_points
 from jaxmc.approximate.modes import discrete_coordinates, log_gaussian_volume
 from jaxmc.compilation import array_settings
+from jaxmc.derivatives import detached
 from jaxmc.diagnostics import weighted
 from jaxmc.diagnostics.columns import Array
 from jaxmc.dist.multivariate import MultivariateNormal, gram
@@ -26,6 +28,8 @@ from jaxmc.model.target import Target
 from jaxmc.precision import holds_float64, in_own_precision, methods_in_own_precision
 from jaxmc.randomness import as_key, fast_key
 from jaxmc.trees import Key, PyTree, is_traced, list_names, pytree, static
+
+Fit = TypeVar("Fit", bound="Gaussian")
 
 _CHECK_DRAWS = (256, 4096)
 _CHECK_WORK = 2**26
@@ -45,6 +49,8 @@ class Approximate(Report):
     stretches: Array  # The posterior's sds, in the same units.
     missed_share: Array  # Of the mass, in other modes that were found.
     names: tuple[str, ...] = static()
+    _: KW_ONLY
+    noise: Array = None  # Of the log-density, from its rounding.
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -76,7 +82,7 @@ class Approximate(Report):
         if values is not None:
             entries = Entries(values)
             found += entries.rounded(entries.resolution())
-        return found
+        return with_noise(found, self.noise)
 
     @property
     def shift(self) -> Array:
@@ -172,12 +178,16 @@ class Gaussian:
         return self
 
 
-def vetted(fit: Gaussian, target: Target) -> None:
-    """Warn of a fit's problems, unless float64 may cure them."""
-    points = Partial(_typical, fit)
-    noise = check_rounding(target, points, bool(fit.problems))
-    vars(fit)["problems"] = with_noise(fit.problems, noise)
-    warn_of(fit.problems)
+def vetted(fit: Fit, target: Target) -> Fit:
+    """Warn of a fit's problems, unless float64 may cure them. Under `jit` they are only noted."""
+    known = detached(fit)
+    is_known = not is_traced(known)
+    noise = check_rounding(target, Partial(_typical, known), is_known and bool(known.problems))
+    if noise is not None:
+        fit, known = (replace(own, report=replace(own.report, noise=noise)) for own in (fit, known))
+    if not is_traced(known):
+        warn_of(known.problems)
+    return fit
 
 
 def _typical(fit: Gaussian) -> PyTree:

@@ -45,11 +45,9 @@ def laplace(target: Target, *, init: PyTree = None) -> Gaussian:
     start = None if init is None else target.space.unconstrain(target.space.as_start(init))
     modes = find_modes(*detached((target, start)))
     fit, peak, coarse = _laplace(target, modes, differentiable=is_traced(target))
-    if not is_traced(known := detached(fit)):
-        if np.isnan(known.log_evidence):
-            raise InferenceError(_explain(detached(target), detached(peak), np.asarray(coarse)))
-        vetted(known if is_traced(fit) else fit, target)
-    return fit
+    if not is_traced(known := detached(fit)) and np.isnan(known.log_evidence):
+        raise InferenceError(_explain(detached(target), detached(peak), np.asarray(coarse)))
+    return vetted(fit, target)
 
 
 @partial(jax.jit, static_argnames="differentiable")

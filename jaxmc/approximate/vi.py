@@ -24,6 +24,7 @@ from jaxmc.derivatives import refuse_derivatives
 from jaxmc.diagnostics import pareto, weighted
 from jaxmc.diagnostics.columns import Array
 from jaxmc.dist.multivariate import MultivariateNormal
+from jaxmc.draws.entries import with_noise
 from jaxmc.failure import InferenceError, one_of, whole_number
 from jaxmc.model.batch import map_points
 from jaxmc.model.target import Target, as_target
@@ -82,7 +83,7 @@ class Verdict(Approximate):
                 f"{pareto.LARGEST_K}), so its sds are likely too small and its evidence too low. "
                 "Try a richer family, or use it as init for mc.sample."
             )
-        return found or super().problems(values, stats)
+        return with_noise(found, self.noise) if found else super().problems(values, stats)
 
 
 @pytree
@@ -155,11 +156,9 @@ def vi(
     fixed, start = refuse_derivatives((target, start), _NO_GRADIENT)
     steps = whole_number("max_steps", max_steps)
     fit = _fit(key, fixed, start, rank, optimizer or _natural_steps(), steps)
-    if not is_traced(fit):
-        if failure := fit.problems and fit.report.failure():
-            raise InferenceError(failure)
-        vetted(fit, target)
-    return fit
+    if not is_traced(fit) and (failure := fit.problems and fit.report.failure()):
+        raise InferenceError(failure)
+    return vetted(fit, target)
 
 
 @cache

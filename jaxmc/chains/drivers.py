@@ -1,6 +1,7 @@
 """`warmup` and `run`, for users who hold their own kernel and states."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -44,9 +45,11 @@ from jaxmc.draws.cloud import draws_first
 from jaxmc.draws.draws import Draws
 from jaxmc.failure import InferenceWarning, whole_number
 from jaxmc.kernels.base import Kernel, visible
+from jaxmc.kernels.stretching import Stretching
 from jaxmc.kernels.user import adopt
 from jaxmc.model.batch import points_first, points_last
 from jaxmc.model.discrete import Discrete
+from jaxmc.model.supports import Support
 from jaxmc.model.target import Point
 from jaxmc.randomness import as_key
 from jaxmc.trees import Key, is_traced, named_leaves
@@ -121,12 +124,15 @@ def run(
         if is_staged((kernel, chains, before)):
             before = np.zeros(count) if before is None else before
             chains, draws = draw_staged(kernel, chains, report, before, num_steps, mesh)
+            draws = draws.replace(noise=rounds.check_chains(kernel.target, chains))
             states = hand_over(_leave(chains.states, mesh), draws.scores.of_draws[:, -1])
             return states, draws.drawn_from(kernel.target)
         collector = Collector(Runner(kernel, chains, 1, mesh), kernel, chains, report)
         with Progress("Sampling", None, progress) as bar:
             collector.draw_up_to(num_steps, bar, as_result=True)
-        return _leave(collector.chains.states, mesh), collector.result().drawn_from(kernel.target)
+        chains = collector.chains
+        draws = collector.result().replace(noise=rounds.check_chains(kernel.target, chains))
+        return _leave(chains.states, mesh), draws.drawn_from(kernel.target)
 
 
 @partial(jax.jit, static_argnames=("length", "mesh"))
@@ -157,13 +163,17 @@ def draw_staged(
 def new_report(kernel: Kernel, **fields: Any) -> ChainReport:
     if kernel.target is None:
         return ChainReport(**fields)
-    supports = [support for _, support in kernel.target.space.supports]
+    space = kernel.target.space
 
-    def entries(masks: list[np.ndarray]) -> tuple[int, ...]:
-        return tuple(np.flatnonzero(np.concatenate([mask.ravel() for mask in masks])).tolist())
+    def entries(chosen: Callable[[Support], Any]) -> tuple[int, ...]:
+        return tuple(np.flatnonzero(space.entries(chosen)).tolist())
 
-    discrete = entries([np.full(s.shape, isinstance(s, Discrete)) for s in supports])
-    return ChainReport(**fields, fixed=entries([~s.varies for s in supports]), discrete=discrete)
+    return ChainReport(
+        **fields,
+        fixed=entries(lambda support: ~support.varies),
+        discrete=entries(lambda support: isinstance(support, Discrete)),
+        has_heavy_tails=isinstance(kernel, Stretching),
+    )
 
 
 def count_chains(states: Any) -> int:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from jaxmc.chains.interrupt import deferred_interrupt
 from jaxmc.chains.launch import Launch
 from jaxmc.chains.progress import Progress
 from jaxmc.chains.request import Request, fits_on_all, request_of, require_room
-from jaxmc.chains.rescue import can_narrow, narrowed
+from jaxmc.chains.rescue import Remedy, Watch, has_remedies
 from jaxmc.chains.rounds import Warmup
 from jaxmc.chains.runner import Runner
 from jaxmc.chains.stopping import Outlook
@@ -42,9 +42,9 @@ def sample_on_host(
     request: Request,
     checkpoint: Checkpoint | None,
     progress: bool | None,
-    may_narrow: bool = False,
+    may_give_way: bool = False,
 ) -> Draws:
-    """`may_narrow` lets a run that diverges give way to one with another kernel."""
+    """`may_give_way` to a run with another kernel, if this one does not suit the posterior."""
     plan, keep = start.plan, start.keep
     state = checkpoint.warmup(start.state) if checkpoint else start.state
     saved = checkpoint.sampling if checkpoint else None
@@ -54,7 +54,7 @@ def sample_on_host(
             state = _warm_up(start._replace(state=state), runner, checkpoint, progress)
         with nullcontext() if saved is None else staying():  # Draws that were saved stay.
             noise = rounds.check_chains(
-                start.kernel.target, state, not state.drift.stationary and plan.stops_early
+                start.kernel.target, state.chains, not state.drift.stationary and plan.stops_early
             )
     except StartAgain:
         if checkpoint is not None:
@@ -80,14 +80,19 @@ def sample_on_host(
         run.resume(saved["steps"], checkpoint.read_draws)
         if Request(*saved["request"]) == request:
             run.outlook = Outlook(*saved["outlook"])
-    with suppress(_Diverged):
-        return run.finish(checkpoint, may_narrow and checkpoint is None and can_narrow(start))
+    is_watched = may_give_way and checkpoint is None and has_remedies(start)
+    try:
+        return run.finish(checkpoint, Watch(start._replace(state=state)) if is_watched else None)
+    except _GiveWay as unsuited:
+        remedy = unsuited.remedy
     del run, collector  # Its draws would take memory from the next.
-    return sample_on_host(narrowed(start._replace(state=state), warming), request, None, progress)
+    second = remedy(start._replace(state=state), warming)
+    return sample_on_host(second, request, None, progress, may_give_way)
 
 
-class _Diverged(Exception):
-    pass
+class _GiveWay(Exception):
+    def __init__(self, remedy: Remedy) -> None:
+        self.remedy = remedy
 
 
 def _warm_up(
@@ -95,13 +100,13 @@ def _warm_up(
 ) -> Warmup:
     state, plan, target = start.state, start.plan, start.kernel.target
     if target is not None and not spans_hosts(plan.mesh):
-        prepare_check(target, rounds.some_positions(state))
+        prepare_check(target, rounds.some_positions(state.chains))
 
     def watch_rounding(state: Warmup) -> None:
         """Early, since warm-up can spend its whole budget on a density that is mostly noise."""
         is_late = int(state.rounds) == _OVERDUE_ROUND
         if int(state.drift.rounds) == _ROUNDS_AFTER_ARRIVAL or is_late:
-            rounds.check_chains(target, state, is_late)
+            rounds.check_chains(target, state.chains, is_late)
 
     if checkpoint is None:
         return rounds.finish_on_host(state, plan, runner, progress, watch_rounding)
@@ -159,7 +164,7 @@ class _HostRun:
         collector.store.reserve(self._goal() // collector.stride, self._is_copy_costly)
         fill(collector.store)
 
-    def finish(self, checkpoint: Checkpoint | None, gives_way: bool = False) -> Draws:
+    def finish(self, checkpoint: Checkpoint | None, watch: Watch | None = None) -> Draws:
         collector = self.collector
 
         def save(finished: bool) -> None:
@@ -187,13 +192,18 @@ class _HostRun:
                 checkup = collector.checkup() if collector.steps >= self._goal() else None
                 if checkpoint is not None:
                     checkpoint.wait()
-                if gives_way and checkup is not None and checkup.diverges:
-                    raise _Diverged
+                if watch is not None and checkup is not None:
+                    self._give_way(watch, checkup)
                 if checkup is None or not self._goes_on(checkup):
                     break
             if checkpoint is not None:
                 save(finished=checkup is not None)
             return self._result(checkup, checkpoint)
+
+    def _give_way(self, watch: Watch, checkup: Checkup) -> None:
+        slowest = self.outlook.watched or (checkup.slowest(4) if checkup.is_measurable else ())
+        if remedy := watch.remedy(checkup, slowest):
+            raise _GiveWay(remedy)
 
     def _result(self, checkup: Checkup | None, checkpoint: Checkpoint | None) -> Draws:
         """With no last checkup, the run was interrupted."""

@@ -16,7 +16,7 @@ from jaxmc.chains.runner import Runner, advance_on
 from jaxmc.chains.stepping import Chains, Record
 from jaxmc.chains.survey import Survey
 from jaxmc.compilation import light_jit, on_cpu
-from jaxmc.devices import device_count, is_local, place
+from jaxmc.devices import device_count, place, to_host
 from jaxmc.failure import whole_number
 from jaxmc.kernels.base import Kernel, visible
 from jaxmc.model.rounding import POINTS, check_rounding, may_be_coarse
@@ -130,22 +130,20 @@ def finish_staged(state: Warmup, plan: Plan) -> Warmup:
 
 
 def check_chains(
-    target: Target | None, state: Warmup, is_troubled: bool = False
+    target: Target | None, chains: Chains, is_troubled: bool = False
 ) -> jax.Array | None:
-    """`check_rounding` where the chains stand."""
-    if target is None or not may_be_coarse(target) or (some := some_positions(state)) is None:
+    """`check_rounding` where the chains stand. Hosts that share them must all take part."""
+    if target is None or not (may_be_coarse(target) or jax.process_count() > 1):
         return None
-    return check_rounding(target, some, is_troubled)
+    return check_rounding(target, some_positions(chains), is_troubled)
 
 
-def some_positions(state: Warmup) -> PyTree:
-    """Of the first chains, along a first axis; None if other hosts hold some."""
-    position = visible(state.chains.states)[0]
+def some_positions(chains: Chains) -> PyTree:
+    """Of the first chains, along a first axis."""
+    position = visible(chains.states)[0]
     if not is_traced(position):
-        if not all(map(is_local, jax.tree.leaves(position))):
-            return None
-        position = jax.tree.map(np.asarray, position)
-    which = np.arange(POINTS) % state.chains.keys.shape[-1]
+        position = to_host(position)
+    which = np.arange(POINTS) % chains.keys.shape[-1]
     return jax.tree.map(lambda x: namespace(x).moveaxis(x, -1, 0)[which], position)
 
 

@@ -109,7 +109,7 @@ def sample(
         else:
             saves = _checkpoint(key, start, request, num_warmup, archive)
             is_default = isinstance(target_or_kernel, Target)
-            draws = sample_on_host(start, request, saves, progress, may_narrow=is_default)
+            draws = sample_on_host(start, request, saves, progress, may_give_way=is_default)
             if checkpoint is None and not draws.interrupted:
                 start_again_if_advised(draws.problems)
             warn_of(draws.problems)
@@ -148,7 +148,7 @@ def _sample_staged(start: Launch, request: Request) -> Draws:
     else:
         before = np.zeros(state.chains.keys.shape[-1])
         draws = draw_staged(state.kernel, state.chains, report, before, request.num_draws, mesh)[1]
-    return draws.replace(noise=rounds.check_chains(start.kernel.target, state))
+    return draws.replace(noise=rounds.check_chains(start.kernel.target, state.chains))
 
 
 @partial(jax.jit, static_argnames=("request", "mesh"))

@@ -21,6 +21,22 @@ def narrowest_interval(columns: Array, mass: float) -> Array:
     return xp.take_along_axis(ordered, xp.stack([start, start + span], 1), 1).T
 
 
+def kurtosis(rows: np.ndarray) -> np.ndarray:
+    """Along the last axis."""
+    with np.errstate(all="ignore"):
+        squares = (rows - rows.mean(-1, keepdims=True, dtype=float)) ** 2
+        return (squares**2).mean(-1) / squares.mean(-1) ** 2
+
+
+def hill_shape(columns: np.ndarray) -> np.ndarray:
+    """Hill's (1975) Pareto k of the farthest hundredth from the median."""
+    rows = columns.reshape(len(columns), -1)
+    count = max(rows.shape[1] // 100, 1) + 1
+    far = np.partition(abs(rows - np.median(rows, 1, keepdims=True)), -count, 1)[:, -count:]
+    with np.errstate(all="ignore"):
+        return np.log(far[:, 1:] / far[:, :1]).mean(1)
+
+
 def tail_shape(columns: Array, sides: tuple[int, ...]) -> Array:
     """The largest Pareto k among the upper (1) and lower (-1) tails (Vehtari et al. 2024)."""
     xp, ordered = columns.__array_namespace__(), in_order(columns)

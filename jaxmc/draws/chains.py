@@ -12,6 +12,7 @@ from jaxmc.diagnostics.columns import Array, map_columns
 from jaxmc.diagnostics.health import Health, examine, frozen_chains
 from jaxmc.diagnostics.mixing import FEWEST_DRAWS
 from jaxmc.diagnostics.suspects import some_draws, suspect
+from jaxmc.diagnostics.tails import hill_shape
 from jaxmc.draws.cloud import Cloud
 from jaxmc.draws.entries import Entries, rounded_density
 from jaxmc.draws.report import Report
@@ -22,6 +23,7 @@ FEWEST_EFFECTIVE_DRAWS = 100
 DIVERGENCE_RATE = 1e-3
 
 _FROZEN_AFTER = 50
+_NO_VARIANCE = 0.55  # A little above 1/2, for the estimate's noise.
 _MOST_STUCK = 0.25  # A larger share is a mode, which chains disagree about.
 
 
@@ -39,6 +41,7 @@ class ChainReport(Report):
     out_of_memory: Array = False
     fixed: tuple[int, ...] = static(default=())  # Entries constant by their support.
     discrete: tuple[int, ...] = static(default=())
+    has_heavy_tails: bool = static(default=False)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -139,6 +142,7 @@ class Checkup(Entries):
         ]
         if self.draws >= FEWEST_DRAWS:
             found += [*self._degenerate(), *self.unconverged(), *self._too_few()]
+            found += self._no_variance()
         elif not self.report.stationary:
             found.append(
                 f"Nothing shows that the chains converged: they were not stationary after "
@@ -187,6 +191,17 @@ class Checkup(Entries):
         if self.steps + self.report.thin > self.report.max_steps:
             return "that is its budget. Reparameterize, or raise max_steps."
         return "more steps were not helping."
+
+    def _no_variance(self) -> Iterator[str]:
+        if not (self.report.has_heavy_tails and self.columns):
+            return
+        shapes = map_columns(hill_shape, *self.columns)
+        if names := self.named(shapes > _NO_VARIANCE, shapes):
+            yield (
+                f"The tails of {names} are too heavy for a variance (Pareto k up to "
+                f"{np.nanmax(shapes):.2f}), so the mean, sd and MCSE cannot be trusted. Use "
+                "quantiles, or a prior with lighter tails."
+            )
 
     def _degenerate(self) -> Iterator[str]:
         health = self.health

@@ -23,6 +23,7 @@ from jaxmc.draws.running import Overall, RunningReport
 from jaxmc.draws.summary import Summary, tabulate
 from jaxmc.failure import a_function, draw_count, one_of, real_number, warn_of, whole_number
 from jaxmc.model.data import as_numbers
+from jaxmc.model.rounding import POINTS, check_rounding
 from jaxmc.model.target import Target
 from jaxmc.precision import holds_float64, in_own_precision, methods_in_own_precision
 from jaxmc.randomness import as_key, split_words, standard_key
@@ -302,9 +303,10 @@ class Draws:
             )
         draws = self.of_parameters().as_sample()
         values, log_weights, report = reweighting.reweight(detached(draws), source, target)
-        draws = Draws(values, draws._stats, report, None, log_weights, noise=self.noise).drawn_from(
-            target
-        )
+        draws = Draws(values, draws._stats, report, None, log_weights, noise=self.noise)
+        if (noise := check_rounding(target, draws.cloud.typical(POINTS))) is not None:
+            draws = draws.replace(noise=noise if self.noise is None else noise + self.noise)
+        draws = draws.drawn_from(target)
         if not is_traced(draws):
             warn_of(draws.problems)
         return draws

@@ -21,7 +21,7 @@ from jaxmc.model.supports import Real, is_support
 from jaxmc.model.target import Target
 from jaxmc.parallel import core_count
 from jaxmc.trees import PyTree, is_traced
-from jaxmc.widening import CannotWiden, forget_twin, twin_of, widened
+from jaxmc.widening import CannotWiden, forget_twin, widened
 
 POINTS = 16
 # In log-density. An error whose sd is e over the posterior moves no mean by more than e sds.
@@ -34,6 +34,7 @@ _LARGE_NUMBER = 2.0**15
 _LARGE_HEIGHT = 2.0**17  # From here on, floats lie about `HARMFUL` apart.
 _HARMFUL_OFFSET = 0.25
 _SEGMENTS, _SEGMENT_POINTS, _SEGMENT_SHARE = 3, 10, 1 / 16
+_DATA_POINTS = 6
 _EPSILON = float(np.finfo(np.float32).eps)
 
 
@@ -62,18 +63,22 @@ def check_rounding(
     """
     if not may_be_coarse(target):
         return None
-    noise, largest, positions = _inspect(*detached((target, positions)))
+    fixed = detached(target)
+    noise, largest, positions = _inspect(fixed, detached(positions))
     if is_traced(noise):
-        return noise
+        return jnp.fmax(noise, _noise_of_data(fixed, positions))
     is_doubtful = (
         not noise < _DOUBTFUL or max(float(largest), target.largest_literal) > _LARGE_NUMBER
     )
-    if (is_doubtful or is_troubled) and precision.can_start_again():
-        if _is_harmful(target, positions):
+    if is_doubtful or is_troubled:
+        is_harmful = _is_harmful(target, positions) if precision.can_start_again() else None
+        if is_harmful:
             precision.start_again()
-        elif twin_of(target) is not None:
-            noise, is_doubtful = 0 * noise, False
         forget_twin(target)
+        if is_harmful is False:
+            noise, is_doubtful = 0 * noise, False
+        else:
+            noise = jnp.fmax(noise, _noise_of_data(fixed, positions))
     if noise > SURELY_HARMFUL:
         return noise
     vars(target)["_is_resolved"] = not (is_doubtful or is_troubled)
@@ -120,11 +125,39 @@ def _heights(target: Target, free: jax.Array) -> jax.Array:
 heights: Callable[..., jax.Array] = light_jit()(_heights)
 
 
-def _is_harmful(target: Target, positions: PyTree) -> bool:
+@light_jit()
+@array_settings()
+def _noise_of_data(target: Target, positions: PyTree) -> jax.Array:
+    """How much the log-density's shape changes as the data move by their own rounding.
+
+    They move from one float away to two, so that no test for equality can tell the moves apart.
+    """
+
+    def height(job: tuple[jax.Array, PyTree]) -> jax.Array:
+        moved = jax.tree.map(lambda x: _moved(x, job[0]), target)
+        return moved.log_density(job[1])
+
+    floats = np.repeat([1, 2], _DATA_POINTS).astype(np.int32)
+    twice = jax.tree.map(lambda x: jnp.concatenate([x[:_DATA_POINTS]] * 2), positions)
+    near, far = jax.lax.map(height, (floats, twice)).reshape(2, -1)
+    return jnp.nan_to_num((far - near).std() / 4, posinf=0)
+
+
+def _moved(x: jax.Array, floats: jax.Array) -> jax.Array:
+    """Up or down. Numbers with few digits, such as counts, were not rounded."""
+    if x.dtype != np.float32:
+        return x
+    bits = jax.lax.bitcast_convert_type(x, np.int32)
+    moved = jax.lax.bitcast_convert_type(bits + jnp.where(bits & 4, floats, -floats), x.dtype)
+    return jnp.where((bits & 0xFF == 0) & (abs(x) < 2**24) | ~jnp.isfinite(x), x, moved)
+
+
+def _is_harmful(target: Target, positions: PyTree) -> bool | None:
+    """None if there is no float64 to compare with."""
     try:
         twin = widened(target)
     except CannotWiden:
-        return False
+        return None
     with jax.enable_x64(True):
         free, exact = map(np.asarray, _between_floats(twin, target.params, positions))
     with np.errstate(all="ignore"):

@@ -60,6 +60,10 @@ class Space:
         """Which unconstrained coordinates belong to the `chosen(name, support)` parameters."""
         return np.concatenate([np.full(s.size, chosen(name, s)) for name, s in self.supports])
 
+    def entries(self, chosen: Callable[[Support], Any]) -> np.ndarray:
+        """Which scalar entries of a position are `chosen`, by one truth value or by a mask."""
+        return np.concatenate([np.full(s.shape, chosen(s)).ravel() for _, s in self.supports])
+
     def coordinate_names(self) -> list[str]:
         """For each unconstrained coordinate its entry, or its parameter if entries are coupled."""
         return [
