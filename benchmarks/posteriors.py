@@ -1,4 +1,5 @@
-"""Nine posteriors from posteriordb (Magnusson, Torgander, Bürkner, Zhang, Carpenter, Vehtari).
+"""Nine posteriors from posteriordb (Magnusson, Torgander, Bürkner, Zhang, Carpenter, Vehtari), and
+three of simulated data.
 
 Each is written once, the plain way, and every library samples that same function.
 """
@@ -147,6 +148,61 @@ def diamonds(raw):
     return log_density, params, {"X": X - X.mean(0), "y": raw["Y"]}
 
 
+def logistic(rng):
+    """10,000 rows of 100 predictors, with correlations of 0.9 to the power of their distance."""
+
+    def log_density(p, data):
+        logit = p["intercept"] + data["X"] @ p["beta"]
+        prior = norm.logpdf(p["intercept"], 0, 5) + norm.logpdf(p["beta"]).sum()
+        return prior + (data["y"] * logit - jax.nn.softplus(logit)).sum()
+
+    factor = np.linalg.cholesky(0.9 ** abs(np.arange(100) - np.arange(100)[:, None]))
+    X = rng.normal(size=(10_000, 100)) @ factor.T
+    y = rng.logistic(size=10_000) < X @ rng.normal(0, 0.2, 100) - 0.5
+    return log_density, {"intercept": mc.real(), "beta": mc.real(100)}, {"X": X, "y": 1.0 * y}
+
+
+def volatility(rng):
+    """Kim, Shephard and Chib's (1998) model, with 1,000 non-centred states."""
+
+    def log_density(p, y):
+        def step(h, shock):
+            return (p["phi"] * h + shock,) * 2
+
+        shocks = p["sigma"] * p["z"]
+        h = p["mu"] + jax.lax.scan(step, 0.0, shocks.at[0].divide(jnp.sqrt(1 - p["phi"] ** 2)))[1]
+        prior = norm.logpdf(p["z"]).sum() + norm.logpdf(p["mu"], 0, 5) + norm.logpdf(p["sigma"])
+        prior += beta.logpdf((p["phi"] + 1) / 2, 20, 1.5)
+        return prior - (h + y**2 * jnp.exp(-h)).sum() / 2
+
+    h = np.convolve(rng.normal(size=1200), 0.25 * 0.95 ** np.arange(201), "valid") - 1
+    params = {"z": mc.real(1000), "mu": mc.real()}
+    params |= {"phi": mc.interval(-1, 1), "sigma": mc.positive()}
+    return log_density, params, np.exp(h / 2) * rng.normal(size=1000)
+
+
+def horseshoe(rng):
+    """Piironen and Vehtari's (2017) regularized, non-centred form: 100 rows, 5 signals among 50.
+
+    The scales are given as logarithms, since a half-Cauchy has no moments to judge by.
+    """
+
+    def half_cauchy(log_x, scale):
+        return (cauchy.logpdf(jnp.exp(log_x), 0, scale) + log_x).sum()
+
+    def log_density(p, data):
+        scales = (jnp.exp(-2 * (p["log_tau"] + p["log_lambda"])) + 1 / 4) ** -0.5
+        prior = half_cauchy(p["log_lambda"], 1) + half_cauchy(p["log_tau"], 0.02)
+        prior += norm.logpdf(p["z"]).sum() + norm.logpdf(p["sigma"], 0, 2)
+        return prior + norm.logpdf(data["y"], data["X"] @ (scales * p["z"]), p["sigma"]).sum()
+
+    X = rng.normal(size=(100, 50))
+    y = X[:, :5] @ [1, -0.8, 0.6, -0.4, 0.3] + rng.normal(size=100)
+    params = {"z": mc.real(50), "log_lambda": mc.real(50), "log_tau": mc.real()}
+    return log_density, params | {"sigma": mc.positive()}, {"X": X, "y": y}
+
+
+SIMULATED = {"logistic": logistic, "volatility": volatility, "horseshoe": horseshoe}
 POSTERIORS = {
     "eight_schools": (eight_schools, "eight_schools"),
     "kidiq": (kidiq, "kidiq"),
@@ -158,10 +214,13 @@ POSTERIORS = {
     "irt": (irt, "irt_2pl"),
     "diamonds": (diamonds, "diamonds"),
 }
+NAMES = [*POSTERIORS, *SIMULATED]
 
 
 def load(name, posteriordb):
     """The arguments of `mc.Target` for one posterior, given the path of a posteriordb clone."""
+    if name in SIMULATED:
+        return SIMULATED[name](np.random.RandomState(0))  # Its stream is the same in every NumPy.
     build, stem = POSTERIORS[name]
     archive = Path(posteriordb, "posterior_database", "data", "data", f"{stem}.json.zip")
     raw = json.loads(zipfile.Path(archive, f"{stem}.json").read_text())

@@ -1,8 +1,9 @@
 """Where and how programs get compiled."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -11,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+from jaxmc.parallel import start
 from jaxmc.trees import PyTree, is_traced
+from jaxmc.widening import in_64_bit_mode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -107,6 +110,11 @@ def top_k(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return values, indices
 
 
+def loop_options() -> dict[str, Any]:
+    """For the compiler, where nearly all the time goes. By default XLA leaves AVX-512 half used."""
+    return {"xla_cpu_prefer_vector_width": 512} if on_cpu() else {}
+
+
 def light_jit(*static_argnames: str) -> Callable[[Function], Function]:
     """`jit` for a program that runs only a few times.
 
@@ -119,12 +127,26 @@ def light_jit(*static_argnames: str) -> Callable[[Function], Function]:
         options = {"xla_backend_optimization_level": 0}
         quick = jax.jit(function, static_argnames=static_argnames, compiler_options=options)
 
-        @wraps(function)
-        def call(*arguments: Any, **named: Any) -> Any:
+        def for_arguments(*arguments: Any) -> Any:
             leaves = jax.tree.leaves(arguments)
             small = on_cpu() and not is_staged(leaves) and sum(map(np.size, leaves)) < _SMALL_INPUT
-            return (quick if small else optimized)(*arguments, **named)
+            return quick if small else optimized
 
+        @wraps(function)
+        def call(*arguments: Any, **named: Any) -> Any:
+            return for_arguments(*arguments)(*arguments, **named)
+
+        vars(call)["for_arguments"] = for_arguments
         return cast(Function, call)
 
     return decorate
+
+
+def lower_light(function: Any, *arguments: Any, **static: Any) -> jax.stages.Lowered:
+    """The program that a `light_jit` would run."""
+    return function.for_arguments(*arguments).lower(*arguments, **static)
+
+
+def compile_aside(lowered: jax.stages.Lowered, options: Any = None) -> Future[jax.stages.Compiled]:
+    """On another thread, so that the caller can trace its next program meanwhile."""
+    return start(jax.enable_x64(in_64_bit_mode())(partial(lowered.compile, options)))

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from threading import Semaphore
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_SIDE_JOBS = 3
 
 
 def core_count() -> int:
@@ -29,10 +31,15 @@ def thread_map(
         with turns:
             return function(item)
 
-    return list(_pool(os.getpid()).map(in_turn, items))
+    return list(_pool(os.getpid(), core_count(), "jaxmc").map(in_turn, items))
+
+
+def start(job: Callable[[], Result]) -> Future[Result]:
+    """Beside the caller, and apart from the threads of `thread_map`."""
+    return _pool(os.getpid(), _SIDE_JOBS, "jaxmc-aside").submit(job)
 
 
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
+def _pool(process: int, size: int, name: str) -> ThreadPoolExecutor:
     """One pool per process, since a forked child inherits none of its threads."""
-    return ThreadPoolExecutor(core_count(), thread_name_prefix="jaxmc")
+    return ThreadPoolExecutor(size, thread_name_prefix=name)

@@ -28,8 +28,7 @@ from jaxmc.draws.cloud import draws_last
 from jaxmc.draws.draws import Draws
 from jaxmc.draws.entries import with_noise
 from jaxmc.kernels.base import visible
-from jaxmc.model.batch import one_point
-from jaxmc.model.rounding import prepare_check
+from jaxmc.model.lanes import one_point
 from jaxmc.precision import StartAgain, staying
 
 _CHEAP_COPY = 2**25  # Bytes.
@@ -99,8 +98,6 @@ def _warm_up(
     start: Launch, runner: Runner, checkpoint: Checkpoint | None, progress: bool | None
 ) -> Warmup:
     state, plan, target = start.state, start.plan, start.kernel.target
-    if target is not None and not spans_hosts(plan.mesh):
-        prepare_check(target, rounds.some_positions(state.chains))
 
     def watch_rounding(state: Warmup) -> None:
         """Early, since warm-up can spend its whole budget on a density that is mostly noise."""

@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 from jaxmc.chains import rounds
 from jaxmc.chains.differentiate import without_slopes
 from jaxmc.chains.drivers import begin, enter
+from jaxmc.chains.rehearsal import with_rehearsal
 from jaxmc.chains.request import Request, require_room
 from jaxmc.chains.rounds import Plan, Warmup
 from jaxmc.chains.starts import (
@@ -75,9 +76,8 @@ def launch(
         kernel = kernel.freeze(jax.eval_shape(lambda position: kernel.init(position), shapes))
     _require_all_updated(kernel, shapes)
     fixed, positions = without_slopes(kernel, starts)
-    state, points = _begin_on_target(
-        place(key, mesh), place(fixed, mesh), place(positions, mesh, 0), num_chains=count, plan=plan
-    )
+    arguments = place(key, mesh), place(fixed, mesh), place(positions, mesh, 0)
+    state, points = with_rehearsal(_begin_on_target, *arguments, num_chains=count, plan=plan)
     if not is_traced(points):
         check_starts(fixed, points, given=init is not None)
     return Launch(state, plan, keep, kernel, starts, points)

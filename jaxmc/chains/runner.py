@@ -8,16 +8,19 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmc.chains.stepping import Chains, Record, advance
-from jaxmc.compilation import on_cpu
+from jaxmc.compilation import compile_aside, loop_options, on_cpu
 from jaxmc.devices import device_count, local_parts, padded, place, spread
 from jaxmc.kernels.base import Kernel, visible
 from jaxmc.model.batch import in_blocks
+from jaxmc.model.sparing import LARGE_ARRAY
 from jaxmc.parallel import core_count, thread_map
 from jaxmc.trees import PyTree, is_typed_key
+from jaxmc.widening import in_64_bit_mode
 
 # Chains per block, times the root of the largest array's size; found by timing.
 _BLOCK_BALANCE = 1400
-_BLOCK_RANGE = (32, 512)
+_BLOCK_RANGE = (64, 512)
+_BLOCK_OF_LARGE = 32
 _CPU_CHAINS = (64, 256)
 _ACCELERATOR_CHAINS = (64, 4096)
 _ACCELERATOR_NUMBERS = 2**27
@@ -85,8 +88,8 @@ class Runner:
         room = room * device_count(mesh) // max(numbers, 1)
         self.capacity = max(round_length, min(room, _LONGEST_CHUNK))
         self.round_length, self.mesh = round_length, mesh
-        # JAX's settings are per thread, so the workers cannot compile, and need this one passed on.
-        self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        # JAX's settings are per thread, so the workers cannot trace, and need this one passed on.
+        self._x64 = in_64_bit_mode()
         self._compiled: Any = None
 
     def round(self, kernel: Kernel, chains: Chains, steps: int) -> tuple[Chains, Record]:
@@ -96,12 +99,15 @@ class Runner:
             block, record = self._advance(kernel, block, steps, 1, 0)
             if len(self.blocks) > 1:
                 record = jax.tree.map(np.asarray, record)
-            position, stats = jax.tree.map(lambda x: x[..., : self.round_length, :], record[:2])
-            return block, record._replace(position=position, stats=stats)
+            return block, self.of_round(record)
 
         blocks = self.split(chains)
         kernel = self._ready(kernel, blocks)
         return self.join(thread_map(of_block, blocks))
+
+    def of_round(self, record: Record) -> Record:
+        position, stats = jax.tree.map(lambda x: x[..., : self.round_length, :], record[:2])
+        return record._replace(position=position, stats=stats)
 
     def fill(
         self, kernel: Kernel, blocks: list[Chains], out: PyTree, steps: int, thin: int, phase: int
@@ -129,6 +135,10 @@ class Runner:
             return block
 
         return thread_map(of_block, list(zip(self.blocks, blocks, strict=True))), divergences
+
+    def lower(self, kernel: Kernel, block: Chains) -> jax.stages.Lowered:
+        sizes = {"capacity": self.capacity, "round_length": self.round_length}
+        return advance_on.lower(kernel, block, *[np.int32(1)] * 3, **sizes, mesh=self.mesh)
 
     def split(self, chains: Chains) -> list[Chains]:
         if self.mesh is not None:
@@ -163,10 +173,7 @@ class Runner:
     def _ready(self, kernel: Kernel, blocks: list[Chains]) -> Kernel:
         kernel = place(kernel, self.mesh)
         if self._compiled is None:
-            sizes = {"capacity": self.capacity, "round_length": self.round_length}
-            counts = [np.int32(1)] * 3
-            lowered = advance_on.lower(kernel, blocks[0], *counts, **sizes, mesh=self.mesh)
-            self._compiled = lowered.compile()
+            self._compiled = compile_aside(self.lower(kernel, blocks[0]), loop_options()).result()
         return kernel
 
 
@@ -182,6 +189,8 @@ def _trimmed(tree: PyTree, count: int, mesh: Mesh) -> PyTree:
 
 def block_size(largest: int) -> int:
     """Enough chains to spread the cost of each operation, and few enough to stay in cache."""
+    if largest >= LARGE_ARRAY:
+        return _BLOCK_OF_LARGE
     return _power_of_two(np.clip(_BLOCK_BALANCE / largest**0.5, *_BLOCK_RANGE))
 
 

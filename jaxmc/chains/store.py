@@ -13,6 +13,7 @@ from jaxmc.memory import return_freed
 from jaxmc.trees import PyTree
 
 _ALIGNMENT = 64  # XLA shares a host buffer only if it starts at a multiple of this.
+_SPARE = (32, 16, 8, 4, 2, 1)
 _PIECE = 2**24  # Bytes.
 _WORTH_TIDYING = 2**28
 _COPY = 30 * 10**6  # Above 32 MB, malloc would fetch fresh pages for each.
@@ -21,8 +22,8 @@ _COPY = 30 * 10**6  # Above 32 MB, malloc would fetch fresh pages for each.
 class Store:
     """Positions and statistics, seen as `(*shape, draw, chain)`.
 
-    Few lie in memory that way, which the checks read fastest. Many, or any reserved `as_result`,
-    lie as the user will get them.
+    Few lie in memory draw by draw, chains last, which the checks read fastest. Many, or any
+    reserved `as_result`, lie as the user will get them.
     """
 
     def __init__(self, no_rows: PyTree) -> None:
@@ -76,8 +77,9 @@ class Store:
             *shape, _, chains = old.shape
             if as_result or are_many(self._entries, room * chains):
                 new = self._in_users_order(i, (chains, room, *shape), old.dtype)
-            else:  # Spare room saves a copy later, and takes no memory until then.
-                new = np.empty((*shape, 3 * room, chains), old.dtype)
+            else:  # Spare room at the end saves a copy later, and takes no memory until then.
+                spare = next(n for n in _SPARE if not are_many(self._entries, n * room * chains))
+                new = np.moveaxis(np.empty((spare * room, *shape, chains), old.dtype), 0, -2)
             step = max(1, _PIECE * chains // max(old.nbytes, 1)) if i in pages else chains
             for start in range(0, chains, step):
                 own = slice(start, start + step)

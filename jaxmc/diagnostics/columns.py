@@ -111,7 +111,8 @@ def without_middle(x: Array) -> Array:
 
 def spectrum(x: Array) -> Array:
     """Along the third axis, padded so that products of two do not wrap around."""
-    fft = scipy.fft if isinstance(x, np.ndarray) else jnp.fft
+    is_large = isinstance(x, np.ndarray) and x.size > _GROUP_SIZE // 16
+    fft = scipy.fft if is_large else x.__array_namespace__().fft  # SciPy's is slow to import.
     return fft.rfft(x, 1 << (2 * x.shape[2] - 1).bit_length(), axis=2)
 
 

@@ -37,12 +37,15 @@ def examine(leaves: list[np.ndarray]) -> Health:
 def judge(statistics: Sequence[np.ndarray], draws: int, chains: int) -> Health:
     """From the ESS, R-hat, the `differences` among so many draws, and the resolution."""
     ess, rhat, disagreement, drift, drift_ratio, gap = statistics
-    confidence = 1 - _FALSE_ALARM / len(ess)
-    within_degrees = 2 * chains * (min(_BATCHES, draws // 2) - 1)
-    f_quantile = scipy.special.fdtri
-    limit = _CORRELATION_ALLOWANCE * f_quantile(2 * chains - 1, within_degrees, confidence)
-    disagrees = (rhat > GOOD_RHAT) & (disagreement > limit)
-    drifts = (drift > _NEGLIGIBLE_DRIFT) & (drift_ratio > f_quantile(1, chains - 1, confidence))
+
+    def is_beyond_chance(matters: np.ndarray, ratio: np.ndarray, *degrees: int) -> np.ndarray:
+        if not (matters := matters & (ratio > 1)).any():  # Spares a slow import.
+            return matters
+        return matters & (ratio > scipy.special.fdtri(*degrees, 1 - _FALSE_ALARM / len(ess)))
+
+    degrees = 2 * chains - 1, 2 * chains * (min(_BATCHES, draws // 2) - 1)
+    disagrees = is_beyond_chance(rhat > GOOD_RHAT, disagreement / _CORRELATION_ALLOWANCE, *degrees)
+    drifts = is_beyond_chance(drift > _NEGLIGIBLE_DRIFT, drift_ratio, 1, chains - 1)
     return Health(ess, rhat, disagrees, drifts, gap)
 
 

@@ -57,7 +57,7 @@ class Directed(Caching):
     def goal(self) -> Goal: ...
 
     def evaluate(self, free: jax.Array, position: PyTree) -> Point:
-        return Point(free, each_chain(self.block.log_density, free.ndim > 1)(free, position), None)
+        return Point(free, self.block.at_each(Block.log_density, free, position), None)
 
     def step(self, key: Key, state: CachingState) -> CachingState:
         point, stats, trial = self.transition(key, state.point, state.position)

@@ -92,7 +92,7 @@ class Hamiltonian(Caching):
         """The root-mean-square energy error that the step size is tuned to."""
 
     def evaluate(self, free: jax.Array, position: PyTree) -> Point:
-        return with_finite_gradient(each_chain(self.block.evaluate, free.ndim > 1)(free, position))
+        return with_finite_gradient(self.block.at_each(Block.evaluate, free, position))
 
     def init_at(self, point: Point) -> CachingState:
         if not self.block.is_whole:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxmc.compilation import on_cpu
 from jaxmc.derivatives import tangent_only
-from jaxmc.model.lanes import run_chains_last
+from jaxmc.model.lanes import one_point, run_chains_last
 from jaxmc.model.program import Program, trace
 from jaxmc.model.sparing import most_at_once
 from jaxmc.trees import PyTree, select
@@ -63,11 +63,6 @@ def in_blocks(function: Callable[[PyTree], PyTree], points: PyTree, most: int) -
         return jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], blocks * length)[..., :count]
 
     return jax.tree.map(join, jax.lax.map(jax.checkpoint(function), jax.tree.map(split, points)))
-
-
-def one_point(points: PyTree) -> PyTree:
-    """Its shapes and types."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), points)
 
 
 def take_points(points: PyTree, indices: jax.Array) -> PyTree:

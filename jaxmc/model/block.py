@@ -1,6 +1,7 @@
 """Some of a target's parameters, seen as a target of their own while the rest are held."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,10 @@ import numpy as np
 
 from jaxmc.failure import a_function
 from jaxmc.model.discrete import Discrete
+from jaxmc.model.lanes import map_chains_last
 from jaxmc.model.program import Program, trace
 from jaxmc.model.space import Space
-from jaxmc.model.sparing import sparing
+from jaxmc.model.sparing import LARGE_ARRAY, sparing
 from jaxmc.model.supports import is_support
 from jaxmc.model.target import Point, Target, as_target
 from jaxmc.trees import PyTree, list_names, named_leaves, path_name, pytree, static
@@ -108,6 +110,14 @@ class Block:
     def log_density(self, free: jax.Array, position: PyTree) -> jax.Array:
         value, log_jacobian = self.space.constrain(free)
         return self.target.sparingly(Target.log_density, self.put(position, value)) + log_jacobian
+
+    def at_each(self, method: Callable[..., PyTree], free: jax.Array, position: PyTree) -> Any:
+        """`method(self, free, position)`, of one chain or of many along a last axis."""
+        if free.ndim == 1:
+            return method(self, free, position)
+        if self.target.largest_varying < LARGE_ARRAY:
+            return map_chains_last(method, self, free, position)
+        return jax.vmap(partial(method, self), -1, -1)(free, position)
 
     def evaluate(self, free: jax.Array, position: PyTree) -> Point:
         if self.is_whole:

@@ -4,7 +4,8 @@
 as the model's arrays, and each block pays for a transposition on the way in and out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ _ELEMENTWISE |= {"and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge", "clamp"
 # XLA would repeat these steps of a random draw in every fusion that uses it.
 _COSTLY = ("random_bits", "erf_inv")
 _MANY = 8
+_FOLDS, _FOLDED_FROM = 6, 512
 _LONGEST_PRODUCT = 1024  # Longer sums need the accuracy of a pairwise reduction.
 
 Value = tuple[Any, bool]  # An array, and whether it has a chain axis.
@@ -29,18 +31,35 @@ Value = tuple[Any, bool]  # An array, and whether it has a chain axis.
 
 def run_chains_last(program: Program, per_chain: PyTree, shared: PyTree) -> PyTree:
     """`program(*per_chain, shared)`. Leaves of `per_chain`, and of the result, end in chains."""
+    operations = program.operations
+    return _call(operations.jaxpr, operations.result, program.constants, per_chain, shared)
+
+
+@partial(jax.jit, static_argnums=0)
+def map_chains_last(method: Callable[..., PyTree], owner: PyTree, *per_chain: PyTree) -> PyTree:
+    """`method(owner, *per_chain)`, in the same way. It may close over no array."""
+    of_one = jax.make_jaxpr(lambda own, owner: method(owner, *own), return_shape=True)
+    closed, result = of_one(one_point(per_chain), owner)
+    return _call(closed.jaxpr, result, closed.consts, per_chain, owner)
+
+
+def one_point(points: PyTree) -> PyTree:
+    """Its shapes and types."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), points)
+
+
+def _call(
+    jaxpr: Jaxpr, result: PyTree, constants: Sequence[Any], per_chain: PyTree, shared: PyTree
+) -> PyTree:
     count = jax.tree.leaves(per_chain)[0].shape[-1]
-    inputs = [(x, True) for x in jax.tree.leaves(per_chain)]
-    inputs += [(x, False) for x in jax.tree.leaves(shared)]
-    constants = [(x, False) for x in program.constants]
-    outputs = _run(program.operations.jaxpr, (), constants + inputs, count)
+    inputs = [(x, False) for x in constants] + [(x, True) for x in jax.tree.leaves(per_chain)]
+    outputs = _run(jaxpr, inputs + [(x, False) for x in jax.tree.leaves(shared)], count)
     leaves = [x if varies else _for_all(x, jnp.shape(x), count) for x, varies in outputs]
-    return jax.tree.unflatten(jax.tree.structure(program.operations.result), leaves)
+    return jax.tree.unflatten(jax.tree.structure(result), leaves)
 
 
-def _run(jaxpr: Jaxpr, constants: Sequence[Any], inputs: list[Value], count: int) -> list[Value]:
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-    known |= {name: (x, False) for name, x in zip(jaxpr.constvars, constants, strict=True)}
+def _run(jaxpr: Jaxpr, inputs: list[Value], count: int) -> list[Value]:
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
     def read(name: Any) -> Value:
         return (name.val, False) if isinstance(name, Literal) else known[name]
@@ -68,11 +87,10 @@ def _apply(equation: JaxprEqn, inputs: list[Value], count: int) -> list[Value]:
     if not any(varies for _, varies in inputs):
         return [(x, False) for x in bind(*arrays)]
     if name == "jit":
-        return _run(equation.params["jaxpr"].jaxpr, equation.params["jaxpr"].consts, inputs, count)
+        inner = equation.params["jaxpr"]
+        return _run(inner.jaxpr, [(x, False) for x in inner.consts] + inputs, count)
     if name == "reduce_sum" and on_cpu() and _sums_all_floats(equation):
-        # XLA vectorizes a product with ones, and not a sum down the columns.
-        terms = arrays[0].reshape(-1, count)
-        return [(jnp.ones(len(terms), terms.dtype) @ terms, True)]
+        return [(_column_sums(arrays[0].reshape(-1, count)), True)]
     if name in _ELEMENTWISE:
         shape = equation.outvars[0].aval.shape  # type: ignore[attr-defined]
         spread = [
@@ -86,7 +104,20 @@ def _apply(equation: JaxprEqn, inputs: list[Value], count: int) -> list[Value]:
 
 def _sums_all_floats(equation: JaxprEqn) -> bool:
     terms, total = equation.invars[0].aval, equation.outvars[0].aval
-    return not total.shape and terms.dtype.kind == "f" and 1 < terms.size <= _LONGEST_PRODUCT  # type: ignore[attr-defined]
+    return not total.shape and terms.dtype.kind == "f" and terms.size > 1  # type: ignore[attr-defined]
+
+
+def _column_sums(terms: jax.Array) -> jax.Array:
+    """XLA vectorizes a product with ones, and not a sum down the columns."""
+    rest: Any = 0
+    if len(terms) > _FOLDED_FROM:
+        # Sums of slices fuse with what makes the terms, which are then never stored.
+        length = len(terms) // _FOLDS
+        slices = [terms[i * length : (i + 1) * length] for i in range(_FOLDS)]
+        terms, rest = sum(slices[1:], slices[0]), sum(terms[_FOLDS * length :])
+    if len(terms) > _LONGEST_PRODUCT:
+        return terms.sum(0) + rest
+    return jnp.ones(len(terms), terms.dtype) @ terms + rest
 
 
 def _for_all(x: Any, shape: tuple[int, ...], count: int) -> jax.Array:

@@ -4,9 +4,7 @@ A cheap measure, in float32 alone, clears ordinary problems. Only doubtful ones 
 the same target in float64.
 """
 
-import threading
 from collections.abc import Callable
-from contextlib import suppress
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +12,11 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxmc import precision
-from jaxmc.compilation import array_settings, light_jit
+from jaxmc.compilation import array_settings, light_jit, lower_light
 from jaxmc.derivatives import detached, is_float
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.supports import Real, is_support
 from jaxmc.model.target import Target
-from jaxmc.parallel import core_count
 from jaxmc.trees import PyTree, is_traced
 from jaxmc.widening import CannotWiden, forget_twin, widened
 
@@ -43,14 +40,9 @@ def may_be_coarse(target: Target) -> bool:
 
 
 def prepare_check(target: Target, positions: PyTree) -> None:
-    """Compile `check_rounding` for positions like these on another core, while the caller works."""
-    if may_be_coarse(target) and core_count() > 1 and not is_traced(target):
-        threading.Thread(target=_inspect_quietly, args=(target, positions)).start()
-
-
-def _inspect_quietly(target: Target, positions: PyTree) -> None:
-    with suppress(Exception):  # The check itself will meet any error.
-        _inspect(*detached((target, positions)))
+    """Compile `check_rounding` for arguments of these shapes."""
+    if may_be_coarse(target):
+        lower_light(_inspect, target, positions).compile()
 
 
 def check_rounding(
@@ -67,20 +59,19 @@ def check_rounding(
     noise, largest, positions = _inspect(fixed, detached(positions))
     if is_traced(noise):
         return jnp.fmax(noise, _noise_of_data(fixed, positions))
-    is_doubtful = (
-        not noise < _DOUBTFUL or max(float(largest), target.largest_literal) > _LARGE_NUMBER
-    )
+    size, largest = float(noise), max(float(largest), target.largest_literal)
+    is_doubtful = not size < _DOUBTFUL or largest > _LARGE_NUMBER
     if is_doubtful or is_troubled:
         is_harmful = _is_harmful(target, positions) if precision.can_start_again() else None
         if is_harmful:
             precision.start_again()
         forget_twin(target)
         if is_harmful is False:
-            noise, is_doubtful = 0 * noise, False
+            size, is_doubtful = 0, False
         else:
-            noise = jnp.fmax(noise, _noise_of_data(fixed, positions))
-    if noise > SURELY_HARMFUL:
-        return noise
+            size = max(size, float(_noise_of_data(fixed, positions)))
+    if size > SURELY_HARMFUL:
+        return jax.device_put(np.float32(size))
     vars(target)["_is_resolved"] = not (is_doubtful or is_troubled)
     return None
 
