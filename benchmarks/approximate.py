@@ -1,13 +1,7 @@
-"""VI against NumPyro's SVI, SMC against BlackJAX's, and ABC against NumPy.
+"""VI against NumPyro's SVI, SMC against BlackJAX's, and ABC against NumPy."""
 
-python benchmarks/approximate.py path/to/posteriordb [vi] [smc] [abc]
-"""
-
-import argparse
 import itertools
 import math
-import time
-import warnings
 from functools import partial
 
 import blackjax
@@ -16,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import posteriors
-from distributions import seconds
 from jax.scipy.stats import norm
+from measure import Row, close, race, seconds, timed
 from numpyro.infer import SVI, Trace_ELBO, autoguide
 
 import jaxmc as mc
@@ -30,12 +24,7 @@ PARTICLES = (1, 8)
 CHECKPOINTS = 25
 EVIDENCE_ERROR = 0.01
 SEEDS = 24
-
-
-def timed(function, *arguments):
-    began = time.perf_counter()
-    result = jax.block_until_ready(function(*arguments))
-    return result, time.perf_counter() - began
+VI_POSTERIORS = ("kidiq", "ar5", "eight_schools", "rats")
 
 
 def svi_paths(target, family, elbo_of):
@@ -84,35 +73,26 @@ def svi_paths(target, family, elbo_of):
             yield f"Adam({rate}), {particles} draws", path
 
 
-def vi_rows(root):
-    print("| Posterior | Family | jaxmc | NumPyro | Ratio | Its configuration |")
-    for name, family in itertools.product(
-        ("kidiq", "ar5", "eight_schools", "rats"), ("full_rank", "mean_field")
-    ):
-        target = mc.Target(*posteriors.load(name, root))
-        noise = jax.random.normal(KEY, (4000, target.space.size))
-        noise = jnp.concatenate([noise, -noise])
+def compare_vi(name, family, mode):
+    numpyro.enable_validation(False)  # High rates diverge.
+    target = mc.Target(*posteriors.load(name, mode.posteriordb))
+    noise = jax.random.normal(KEY, (4000, target.space.size))
+    noise = jnp.concatenate([noise, -noise])
 
-        @jax.jit
-        def elbo_of(loc, factor, target=target, noise=noise):
-            heights = jax.vmap(target.unconstrained_log_density)(loc + noise @ factor.T)
-            return jnp.nan_to_num(heights.mean() + jnp.log(factor.diagonal()).sum(), nan=-jnp.inf)
+    @jax.jit
+    def elbo_of(loc, factor):
+        heights = jax.vmap(target.unconstrained_log_density)(loc + noise @ factor.T)
+        return jnp.nan_to_num(heights.mean() + jnp.log(factor.diagonal()).sum(), nan=-jnp.inf)
 
-        fit = mc.vi(KEY, target, family).unconstrained
-        ours, (own,) = elbo_of(fit.loc, fit.factor), seconds(partial(mc.vi, KEY, target, family))
-        paths = dict(svi_paths(target, family, elbo_of))
-        goal = max(ours, *(elbo for path in paths.values() for _, elbo in path)) - ELBO_GAP
-        times = {
-            c: next((t for t, elbo in path if elbo >= goal), math.inf) for c, path in paths.items()
-        }
-        best = min(times, key=times.get)
-        verdict = f"{times[best] / own:.1f}x" if ours >= goal else "SHORT"
-        if times[best] == math.inf:
-            verdict = best = "never"
-        print(
-            f"| `{name}` | {family} | {own:.3g} | {times[best]:.3g} | {verdict} | {best} |",
-            flush=True,
-        )
+    fit, first = timed(mc.vi, KEY, target, family)
+    ours = elbo_of(fit.unconstrained.loc, fit.unconstrained.factor)
+    (own,) = seconds(partial(mc.vi, KEY, target, family))
+    paths = dict(svi_paths(target, family, elbo_of))
+    goal = max(ours, *(elbo for path in paths.values() for _, elbo in path)) - ELBO_GAP
+    times = {c: next((t for t, e in path if e >= goal), math.inf) for c, path in paths.items()}
+    best = min(times, key=times.get)
+    peer = f"NumPyro SVI, {best if times[best] < math.inf else 'which never gets there'}"
+    return Row(peer, (own, times[best]), bool(ours >= goal), (first,))
 
 
 def smc_cases():
@@ -195,27 +175,24 @@ def cost_of_error(run, exact):
     )
 
 
-def smc_rows(_):
-    print("| Model | jaxmc | BlackJAX | Ratio | Its configuration |")
-    for name, log_likelihood, mean, sd, exact in smc_cases():
-        target = mc.Target.bayes(
-            lambda x, m=mean, s=sd: norm.logpdf(x, m, s).sum(), log_likelihood, mc.real(len(mean))
-        )
-        prior = mc.dist.Normal(mean, sd)
-        ours = cost_of_error(lambda key, t=target, p=prior: mc.smc(key, t, p).log_evidence, exact)
-        peers = {}
-        for leaps, moves in ((3, 1), (3, 3)):
-            run = jax.jit(
-                partial(
-                    blackjax_smc, log_likelihood, mean, sd, leaps=leaps, moves=moves, count=4096
-                )
-            )
-            for step in (0.3, 0.5):
-                peers[f"{moves} x {leaps} steps of {step}"] = partial(run, step_size=step)
-        best = min(peers, key=lambda label: cost_of_error(peers[label], exact))
-        # The least of noisy figures is too low, so the winner runs again with other keys.
-        theirs = cost_of_error(lambda key, run=peers[best]: run(jax.random.fold_in(key, 7)), exact)
-        print(f"| {name} | {ours:.3g} | {theirs:.3g} | {theirs / ours:.1f}x | {best} |", flush=True)
+def compare_smc(log_likelihood, mean, sd, exact):
+    """The cost counts the error, so any answer is right at its price."""
+    target = mc.Target.bayes(
+        lambda x: norm.logpdf(x, mean, sd).sum(), log_likelihood, mc.real(len(mean))
+    )
+    prior = mc.dist.Normal(mean, sd)
+    first = timed(mc.smc, KEY, target, prior)[1]
+    ours = cost_of_error(lambda key: mc.smc(key, target, prior).log_evidence, exact)
+    peers = {}
+    for moves in (1, 3):
+        run = partial(blackjax_smc, log_likelihood, mean, sd, leaps=3, moves=moves, count=4096)
+        run = jax.jit(run)
+        for step in (0.3, 0.5):
+            peers[f"BlackJAX, {moves} x 3 steps of {step}"] = partial(run, step_size=step)
+    best = min(peers, key=lambda label: cost_of_error(peers[label], exact))
+    # The least of noisy figures is too low, so the winner runs again with other keys.
+    theirs = cost_of_error(lambda key: peers[best](jax.random.fold_in(key, 7)), exact)
+    return Row(best, (ours, theirs), ours < math.inf, (first,))
 
 
 def normal_sample(xp, theta, noise):
@@ -245,42 +222,26 @@ def numpy_abc(model, length, observed, count, dtype):
     return theta[np.argpartition(distances, count // 200)[: count // 200]].mean(0)
 
 
-def abc_rows(_):
-    print(
-        "| Simulator | Simulations | jaxmc, millions a second | NumPy, float64 | NumPy, float32 |"
-    )
-    for (model, length), count in itertools.product(
-        [(normal_sample, 20), (moving_average, 102), (g_and_k, 50)], (10**5, 10**6)
-    ):
-        observed = model(np, np.array([0.6, 0.2]), np.random.default_rng(1).normal(size=length))
+def compare_abc(model, length, count):
+    observed = model(np, np.array([0.6, 0.2]), np.random.default_rng(1).normal(size=length))
+    prior = mc.dist.Uniform(np.zeros(2), 1)
 
-        def simulate(key, theta, model=model, length=length):
-            return model(jnp, theta, jax.random.normal(key, (length,)))
+    def simulate(key, theta):
+        return model(jnp, theta, jax.random.normal(key, (length,)))
 
-        def ours(simulate=simulate, observed=observed, count=count):
-            prior = mc.dist.Uniform(np.zeros(2), 1)
-            return mc.abc(KEY, prior, simulate, observed, num_simulations=count, keep=0.005).mean()
+    def ours():
+        return mc.abc(KEY, prior, simulate, observed, num_simulations=count, keep=0.005).mean()
 
-        peers = [
-            partial(numpy_abc, model, length, observed, count, t) for t in (np.float64, np.float32)
-        ]
-        assert abs(ours() - peers[0]()).max() < 0.07
-        own, *others = seconds(ours, *peers)
-        cells = " | ".join(f"{count / t / 1e6:.3g} ({t / own:.1f}x)" for t in others)
-        print(f"| {model.__name__} | {count:,} | {count / own / 1e6:.3g} | {cells} |", flush=True)
+    peer = partial(numpy_abc, model, length, observed, count)
+    peers = {f"NumPy, {t.__name__}": partial(peer, t) for t in (np.float32, np.float64)}
+    return race(ours, peers, close(0, 0.07))
 
 
-def main():
-    tables = {"vi": vi_rows, "smc": smc_rows, "abc": abc_rows}
-    parser = argparse.ArgumentParser()
-    parser.add_argument("posteriordb")
-    parser.add_argument("tables", nargs="*", choices=tables)
-    options = parser.parse_args()
-    warnings.simplefilter("ignore", mc.InferenceWarning)
-    numpyro.enable_validation(False)  # High rates diverge.
-    for name in options.tables or tables:
-        tables[name](options.posteriordb)
-
-
-if __name__ == "__main__":
-    main()
+def cases(mode):
+    for name, *case in smc_cases():
+        yield f"smc, {name}", partial(compare_smc, *case)
+    for name, family in itertools.product(VI_POSTERIORS, ("full_rank", "mean_field")):
+        yield f"vi, {name}, {family}", partial(compare_vi, name, family, mode)
+    simulators = [(normal_sample, 20), (moving_average, 102), (g_and_k, 50)]
+    for (model, length), count in itertools.product(simulators, (10**5, 10**6)):
+        yield f"abc, {model.__name__}, {count:,}", partial(compare_abc, model, length, count)

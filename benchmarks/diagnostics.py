@@ -1,37 +1,24 @@
-"""Milliseconds for each diagnostic against ArviZ and BlackJAX, with its answer and its memory.
+"""Each diagnostic against ArviZ and BlackJAX, on AR(1) entries from antithetic to slow."""
 
-python benchmarks/diagnostics.py [--size small|large|long|wide ...] [part of a name ...]
-"""
-
-import argparse
 import math
-import time
-import warnings
 from functools import partial
-from pathlib import Path
 
 import arviz
 import blackjax.diagnostics as blackjax
 import jax
 import numpy as np
 from arviz_stats.base import array_stats
-from distributions import seconds
+from measure import close, race
 from scipy.signal import lfilter
 
 import jaxmc as mc
 from jaxmc import diagnostics as d
 
-SIZES = {
-    "small": (4, 1000, 10),
-    "large": (4096, 1000, 20),
-    "long": (4, 100_000, 5),
-    "wide": (64, 100, 1000),
-}
+SHAPES = [(4, 1000, 10), (1024, 1000, 5), (4, 100_000, 5), (64, 100, 300)]
 AXES = {"chain_axis": 0, "draw_axis": 1}
-SLOW = 3  # Seconds. A peer that takes longer is timed once.
 
 
-def cases(x):
+def functions(x):
     """Ours, ArviZ's, and BlackJAX's if it has one."""
 
     def matched(name, ours, theirs, peer=None, **options):
@@ -86,64 +73,25 @@ def summaries(x):
     yield "summary and ranks", fuller, theirs, None
 
 
-def with_memory(function):
-    """The result, and the peak of resident memory above its level before, in bytes."""
-
-    def read(field):
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before, result = read("VmRSS"), jax.block_until_ready(function())
-    return result, read("VmHWM") - before
+def autoregressive(shape):
+    noise = np.random.default_rng(0).standard_normal(shape, np.float32)
+    for i, rho in enumerate(np.linspace(-0.3, 0.9, shape[2])):
+        noise[:, 1:, i] *= math.sqrt(1 - rho**2)
+        noise[..., i] = lfilter([1], [1, -rho], noise[..., i])
+    return jax.device_put(noise)
 
 
-def measure(name, ours, reference, peer, x):
-    host, compiled = np.asarray(x), jax.jit(ours)
-    own = [partial(ours, x)] + [partial(compiled, x)] * ("summary" not in name)
-    peers = [partial(reference, host)] + (
-        [partial(jax.jit(peer).lower(x).compile(), x)] if peer else []
-    )
-    found, memory = zip(*map(with_memory, own), strict=True)
-    once, answers = [], []
-    for function in peers:
-        began = time.perf_counter()
-        answers.append(jax.block_until_ready(function()))
-        once.append(time.perf_counter() - began)
-    times = iter(seconds(*own, *(f for f, t in zip(peers, once, strict=True) if t < SLOW)))
-    own_times = [next(times) for _ in own]
-    peer_times = [next(times) if t < SLOW else t for t in once]
-    right = all(np.allclose(answer, answers[0], rtol=5e-3, atol=2e-4) for answer in found)
-    cells = [
-        " / ".join(f"{1e3 * t:,.3g}" if t < 1 else f"{1e3 * t:,.0f}" for t in ts)
-        for ts in (own_times, peer_times)
-    ]
-    ratio = min(peer_times) / max(own_times)
-    extra = f"{max(memory) / x.nbytes:.1f}x" if x.nbytes > 1e8 else ""
-    print(
-        f"| {name} | {' | '.join(cells)} | {ratio:.1f}x | {extra} | {'' if right else 'WRONG'}",
-        flush=True,
-    )
-
-
-def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("names", nargs="*")
-    parser.add_argument("--size", action="append", choices=SIZES)
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    for size in options.size or SIZES:
-        noise = np.random.default_rng(0).standard_normal(SIZES[size], np.float32)
-        # AR(1) entries, from antithetic to slow.
-        for i, rho in enumerate(np.linspace(-0.3, 0.9, noise.shape[2])):
-            noise[:, 1:, i] *= math.sqrt(1 - rho**2)
-            noise[..., i] = lfilter([1], [1, -rho], noise[..., i])
-        x = jax.device_put(noise)
-        print(f"\n{SIZES[size]}: ours plain / jit | ArviZ / BlackJAX | ratio | extra memory")
-        for case in (*cases(x), *summaries(x)):
-            if any(part in case[0] for part in options.names or [""]):
-                measure(*case, x)
-
-
-if __name__ == "__main__":
-    main()
+def cases(mode):
+    for shape in SHAPES:
+        x, size = autoregressive(shape), " x ".join(f"{n:,}" for n in shape)
+        for name, ours, reference, peer in (*functions(x), *summaries(x)):
+            peers = {"ArviZ": partial(reference, np.asarray(x))}
+            peers |= {"BlackJAX, jitted": partial(jax.jit(peer), x)} if peer else {}
+            ways = {"": ours}
+            if "summary" not in name and shape in SHAPES[:2]:
+                ways[", under jit"] = jax.jit(ours)
+            for way, own in ways.items():
+                yield (
+                    f"{name}, {size}{way}",
+                    partial(race, partial(own, x), peers, close(5e-3, 2e-4)),
+                )

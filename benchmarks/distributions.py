@@ -1,17 +1,13 @@
-"""Nanoseconds per draw: `mc.dist` against `jax.random`, with each answer checked against SciPy.
+"""`mc.dist` against `jax.random`, with each answer checked against SciPy."""
 
-python benchmarks/distributions.py [part of a name ...]
-"""
-
-import argparse
 import math
-import time
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import random
+from measure import race
 from scipy import stats
 
 from jaxmc import dist
@@ -19,7 +15,6 @@ from jaxmc import dist
 BATCH = 2**20
 CHAINS = 4096
 STEPS = 16
-LEAST_SECONDS = 0.4
 COV = np.array([[4.0, 1.0, 0.5], [1.0, 2.0, 0.3], [0.5, 0.3, 1.0]])
 
 
@@ -33,7 +28,7 @@ def truncated_normal(key, loc, scale, low, high, size):
     )
 
 
-def cases():
+def families():
     """Ours, its parameters, the peer, and the distribution of the first entry of a draw."""
     for a in (0.3, 2.5, 100):
         yield (
@@ -70,34 +65,23 @@ def cases():
 
 def programs(draw, parameters):
     """Each way to call `draw(key, *parameters, shape)`, with the number of draws it makes."""
+    plain = [np.asarray(x) if np.ndim(x) else float(x) for x in parameters]
     parameters = [jnp.asarray(x, float) for x in parameters]
     batch = BATCH // len(np.atleast_1d(parameters[0]))
     key = random.key(0)
     whole = jax.jit(lambda key, *xs: draw(key, *xs, (batch,)))
-    yield partial(whole, key, *parameters), batch
+    yield "one large batch", partial(whole, key, *parameters), batch
 
     # As in a Gibbs sampler: every chain has its own key and parameters, at every step.
     one = jax.vmap(lambda key, *xs: draw(key, *xs, ()))
     chains = jax.jit(lambda keys, *xs: jax.lax.map(lambda step: one(*step), (keys, *xs)))
     tiled = [jnp.broadcast_to(x, (STEPS, CHAINS, *x.shape)) for x in parameters]
-    yield partial(chains, random.split(key, (STEPS, CHAINS)), *tiled), STEPS * CHAINS
+    keys = random.split(key, (STEPS, CHAINS))
+    yield "one draw a chain", partial(chains, keys, *tiled), STEPS * CHAINS
+    yield "100 draws outside jit", partial(draw, key, *plain, (100,)), 100
 
 
-def seconds(*functions):
-    """The least time of each, taking turns so that they meet the same machine."""
-    least, spent = [math.inf] * len(functions), [0.0] * len(functions)
-    for turn in range(10**6):
-        for i, function in enumerate(functions):
-            began = time.perf_counter()
-            jax.block_until_ready(function())
-            least[i] = min(least[i], elapsed := time.perf_counter() - began)
-            spent[i] += elapsed * (turn > 0)
-        if turn >= 3 and max(spent) > LEAST_SECONDS:
-            break
-    return least
-
-
-def is_right(draws, count, reference):
+def is_right(draws, _, count, reference):
     """A Kolmogorov bound, passed by chance one time in a million."""
     x = np.sort(np.asarray(draws, float).reshape(count, -1)[:, 0])
     points = reference.ppf(np.linspace(0.01, 0.99, 99))
@@ -112,35 +96,14 @@ def label(family, parameters):
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[""])
-    names = parser.parse_args().names
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
-    print(
-        "| Distribution | One large batch | One draw a chain | One call, in µs |\n|---|---|---|---|"
-    )
-    for family, parameters, peer, reference in cases():
-        if not any(name in family.__name__ for name in names):
-            continue
+def cases(mode):
+    for family, parameters, peer, reference in families():
 
         def ours(key, *arguments, family=family):
             return family(*arguments[:-1]).sample(key, arguments[-1])
 
-        cells = []
-        for (mine, count), (theirs, _) in zip(
-            programs(ours, parameters), programs(peer, parameters), strict=True
-        ):
-            assert is_right(mine(), count, reference), family
-            a, b = (1e9 * t / count for t in seconds(mine, theirs))
-            verdict = f"{b / a:.1f}x" if is_right(theirs(), count, reference) else "wrong"
-            cells.append(f"{a:,.0f} against {b:,.0f}, {verdict}")
-        plain = [np.asarray(x) if np.ndim(x) else float(x) for x in parameters]
-        eager = (partial(draw, random.key(0), *plain, (100,)) for draw in (ours, peer))
-        a, b = (1e6 * t for t in seconds(*eager))
-        cells.append(f"{a:,.0f} against {b:,.0f}, {b / a:.1f}x")
-        print(f"| `{label(family, parameters)}` | {' | '.join(cells)} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        pairs = zip(programs(ours, parameters), programs(peer, parameters), strict=True)
+        for (way, mine, count), (_, theirs, _) in pairs:
+            check = partial(is_right, count=count, reference=reference)
+            measure = partial(race, mine, {"jax.random": theirs}, check)
+            yield f"{label(family, parameters)}, {way}", measure

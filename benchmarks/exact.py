@@ -1,12 +1,11 @@
-"""Densities, probabilities, conjugate updates and `mc.direct`, against JAX, SciPy and NumPy.
+"""Densities, probabilities, conjugate updates and `mc.direct`, against JAX, SciPy and NumPy."""
 
-python benchmarks/exact.py
-"""
+from functools import partial
 
 import jax
 import numpy as np
-from distributions import seconds
 from jax.scipy import stats as jax_stats
+from measure import close, race
 from scipy import stats
 
 import jaxmc as mc
@@ -32,7 +31,7 @@ def direct(size):
     return draws.mean(), draws.mcse()
 
 
-def cases(size):
+def calls_of(size):
     """A name, our call, the peer's name and its call. The first of each result is compared."""
     rng = np.random.default_rng(0)
     host = rng.uniform(0.01, 0.99, size)
@@ -49,7 +48,7 @@ def cases(size):
         ]:
             mine, theirs = getattr(ours, method), jax.jit(theirs)
             calls = lambda f=mine, x=x: f(x), lambda f=theirs, x=x, p=parameters: f(x, *p)
-            yield f"{name}.{method}", calls[0], "`jax.scipy`, jitted", calls[1]
+            yield f"{name}.{method}", calls[0], "jax.scipy, jitted", calls[1]
     for ours, twin in [
         (dist.Gamma(3, 1), stats.gamma(3)),
         (dist.Beta(4, 9), stats.beta(4, 9)),
@@ -66,22 +65,11 @@ def cases(size):
     yield "direct", lambda: direct(size), "SciPy by hand", lambda: by_hand_direct(size)
 
 
-def rounded(x):
-    return f"{float(f'{x:.3g}'):,g}"
-
-
-def main():
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
-    print("| Call | Peer | 100 values, in µs | A million, in ms |\n|---|---|---|---|")
-    for pair in zip(cases(100), cases(10**6), strict=True):
-        cells = []
-        for unit, (name, ours, _, theirs) in zip((1e6, 1e3), pair, strict=True):
+def cases(mode):
+    for size in (100, 10**6):
+        for name, ours, peer, theirs in calls_of(size):
             # Both sides of `direct` are random: 0.03 is about six standard errors of 100 draws.
-            np.testing.assert_allclose(ours()[0], theirs()[0], 0.03 if name == "direct" else 1e-3)
-            a, b = (unit * t for t in seconds(ours, theirs))
-            cells.append(f"{rounded(a)} against {rounded(b)}, {b / a:.1f}x")
-        print(f"| `{name}` | {pair[0][2]} | {' | '.join(cells)} |", flush=True)
+            def check(ours, theirs, tolerance=0.03 if name == "direct" else 1e-3):
+                return close(tolerance)(ours[0], theirs[0])
 
-
-if __name__ == "__main__":
-    main()
+            yield f"{name}, {size:,} values", partial(race, ours, {peer: theirs}, check)

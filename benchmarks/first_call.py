@@ -1,68 +1,76 @@
-"""The first call in a new process, compilation included: jaxmc against NumPyro.
+"""Seconds from the start of a new process to its first answer: jaxmc against NumPyro.
 
-python benchmarks/first_call.py path/to/posteriordb [posterior ...]
+jaxmc's default call goes on to 10,000 effective draws. NumPyro takes 500 + 1,000 steps.
 """
 
-import argparse
-import multiprocessing
+import math
+import os
+import subprocess
+import sys
+import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
 
-import jax
-import peers
+import numpy as np
 import posteriors
 import score
-from numpyro.infer import MCMC
+from measure import Row, log
 
-import jaxmc as mc
-
-SEEDS = (0, 1, 2)
-
-
-def time_jaxmc(name, posteriordb, seed, **options):
-    """Seconds, and the ESS that they bought."""
-    model, key = posteriors.load(name, posteriordb), jax.random.key(seed)
-    began = time.perf_counter()
-    values = jax.block_until_ready(mc.sample(key, mc.Target(*model), **options).values)
-    return time.perf_counter() - began, score.smallest_ess(values)
+MODELS = [f"numpyro.{name}" for name in ("schools", "growth", "correlated", "logistic")]
+DIAGONAL_FIRST = ("eight_schools", "rats", "radon", "irt", "volatility", "horseshoe")
 
 
-def time_numpyro(name, posteriordb, seed, dense):
-    # NumPyro is handed a ready density and start, so it does none of its usual model tracing.
-    target, key = mc.Target(*posteriors.load(name, posteriordb)), jax.random.key(seed)
-    start = peers.uniform_starts(key, target.space.size)
-    began = time.perf_counter()
-    kernel = peers.numpyro_kernel(target.unconstrained_log_density, dense)
-    mcmc = MCMC(kernel, num_warmup=500, num_samples=1000, progress_bar=False)
-    mcmc.run(key, init_params=start)
-    free = jax.block_until_ready(mcmc.get_samples())
-    seconds = time.perf_counter() - began
-    values = jax.vmap(lambda x: target.space.constrain(x)[0])(free)
-    return seconds, score.smallest_ess({k: v[None] for k, v in values.items()})
+def in_new_process(library, name, posteriordb, env, patience=None):
+    """Seconds, and the draws."""
+    with tempfile.NamedTemporaryFile(suffix=".npz") as output:
+        script = Path(__file__).with_name("first_answer.py")
+        command, began = (
+            [sys.executable, script, library, name, posteriordb, output.name],
+            time.time(),
+        )
+        try:
+            ended = subprocess.check_output(command, env=os.environ | env, timeout=patience)
+        except subprocess.TimeoutExpired:
+            return math.inf, None
+        return float(ended) - began, dict(np.load(output.name))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("posteriordb")
-    parser.add_argument("names", nargs="*", default=list(posteriors.POSTERIORS))
-    arguments = parser.parse_args()
-    print("| Posterior | NumPyro | jaxmc, default | jaxmc, 100 draws a chain |\n|---|---|---|---|")
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:
-
-        def once(timer, name, seed, **options):
-            return fresh.submit(timer, name, arguments.posteriordb, seed, **options).result()
-
-        for name in arguments.names:
-            first, dense = min((once(time_numpyro, name, 0, dense=d), d) for d in (False, True))
-            theirs = [first] + [once(time_numpyro, name, seed, dense=dense) for seed in SEEDS[1:]]
-            columns = [sorted(theirs)[1], sorted(once(time_jaxmc, name, s) for s in SEEDS)[1]]
-            # Where sampling, not compiling, takes the time, compare a run nearer NumPyro's size.
-            if columns[1][0] > 0.9 * columns[0][0]:
-                columns.append(sorted(once(time_jaxmc, name, s, num_draws=100) for s in SEEDS)[1])
-            cells = [f"{seconds:.1f} s, ESS {ess:,.0f}" for seconds, ess in columns]
-            print(f"| `{name}` | {' | '.join([*cells, ''][:3])} |", flush=True)
+def agree(ours, theirs, ess):
+    """Their means, within six standard errors."""
+    return all(
+        (abs(x.mean((0, 1)) - theirs[k].mean((0, 1))) <= 6 * x.std((0, 1)) / ess**0.5 + 1e-5).all()
+        for k, x in ours.items()
+    )
 
 
-if __name__ == "__main__":
-    main()
+def compare(name, mode, is_cached=False):
+    with tempfile.TemporaryDirectory() as cache:
+        env = {
+            "JAX_COMPILATION_CACHE_DIR": cache,
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        run = partial(in_new_process, name=name, posteriordb=mode.posteriordb, env={})
+        run = partial(run, env=env) if is_cached else run
+        metrics = ["diagonal", "dense"][:: 1 if name in DIAGONAL_FIRST + tuple(MODELS) else -1]
+        for library in ["jaxmc", *metrics] if is_cached else ():
+            run(library)
+        ours, values = min((run("jaxmc") for _ in range(2)), key=lambda own: own[0])
+        peers = {metrics[0]: run(metrics[0])}
+        peers[metrics[1]] = run(metrics[1], patience=peers[metrics[0]][0] + 1)
+    metric = min(peers, key=lambda own: peers[own][0])
+    seconds, theirs = peers[metric]
+    ess = score.smallest_ess(theirs)
+    log(f"  NumPyro's ESS is {ess:,.0f}")
+    if name in MODELS:
+        is_right = agree(values, theirs, ess)
+    else:
+        is_right = score.is_right(values, score.REFERENCE[name]["moments"])
+    return Row(f"NumPyro NUTS, {metric}, ESS {ess:,.0f}", (ours, seconds), is_right)
+
+
+def cases(mode):
+    for name in [*MODELS, *posteriors.NAMES]:
+        yield name, partial(compare, name, mode)
+    for name in (MODELS[0], "kidiq"):
+        yield f"{name}, persistent cache", partial(compare, name, mode, is_cached=True)

@@ -1,12 +1,6 @@
-"""Grid, importance and rejection sampling, Laplace and Pareto smoothing, against NumPy and SciPy.
-
-python benchmarks/integration.py [part of a name ...]
-"""
+"""Grid, importance and rejection sampling, Laplace and Pareto smoothing, against NumPy."""
 
 import math
-import resource
-import sys
-import time
 from functools import partial
 from typing import NamedTuple
 
@@ -14,14 +8,14 @@ import arviz
 import jax
 import jax.numpy as jnp
 import numpy as np
-from distributions import seconds
-from exact import rounded
+from measure import close, race
 from scipy import optimize, special
 
 import jaxmc as mc
 from jaxmc.examples import bioassay
 
-SIZES = (10**4, 10**7)
+SIZES = (10**4, 4 * 10**6)
+PRECISIONS = ("float32", "float64")
 KEY = jax.random.key(0)
 BATCH = 2**15  # The peers work in cache-sized batches.
 
@@ -174,7 +168,7 @@ def numpy_rejection(model, count, dtype, fitted):
     return bound + math.log(accepted / proposed), *np.concatenate(kept, 1)[:, :count].mean(1)
 
 
-def cases(model, size):
+def calls_of(model, size):
     """A name, our call, and the peer's as a function of its precision."""
     target, count = model.target, round(size ** (1 / len(model.bounds)))
     bounds = as_params(model, model.bounds)
@@ -186,16 +180,6 @@ def cases(model, size):
             yield name, call, partial(theirs, model, size, fitted=proposal is None)
 
 
-def compare(ours, peers, tolerance):
-    for peer in peers:
-        mine = np.array(ours()).ravel()
-        np.testing.assert_allclose(mine, peer()[: len(mine)], tolerance, tolerance)
-    mine, *theirs = (1e3 * t for t in seconds(ours, *peers))
-    return f"{rounded(mine)} against " + ", ".join(
-        f"{rounded(t)} ({t / mine:.1f}x)" for t in theirs
-    )
-
-
 def arviz_smooth(log_weights):
     if hasattr(arviz, "psislw"):
         return arviz.psislw(log_weights)
@@ -204,65 +188,26 @@ def arviz_smooth(log_weights):
     return array_stats.psislw(-log_weights)  # It takes a log-likelihood.
 
 
-def first_calls():
-    """A billion points comes first, so that the peak memory is its own."""
-    model = dose_response()
-    target, bounds = model.target, as_params(model, model.bounds)
-    for name, call in {
-        "grid of 1e9 points": lambda: mc.grid(target, bounds, 31_623),
-        "grid, with bounds": lambda: mc.grid(target, bounds),
-        "grid": lambda: mc.grid(target),
-        "importance, given": lambda: mc.importance(
-            KEY, target, proposal_of(model), num_draws=10**4
-        ),
-        "importance": lambda: mc.importance(KEY, target, num_draws=10**4),
-        "rejection": lambda: mc.rejection(KEY, target, num_draws=10**4),
-        "laplace": lambda: mc.laplace(target),
-    }.items():
-        jax.clear_caches()
-        began = time.perf_counter()
-        np.testing.assert_allclose(call().log_evidence, -4.04, atol=0.1)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        print(f"{name}: {time.perf_counter() - began:.1f} s; peak so far {peak:.2f} GB")
+def laplace(model):
+    fit = mc.laplace(model.target)
+    return fit.log_evidence, *jax.tree.leaves(fit.mode)
 
 
-def main():
-    def wanted(name):
-        return not sys.argv[1:] or any(part in name for part in sys.argv[1:])
+def pareto_case(size):
+    x = np.log(np.random.default_rng(0).pareto(2, size))
+    peers = {"ArviZ": lambda: arviz_smooth(x)[1]}
+    return race(lambda: mc.diagnostics.pareto_smooth(x)[1], peers, close(1e-3, 1e-3))
 
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
-    if wanted("first"):
-        first_calls()
-    print("| Model | Method | Small, in ms | Large, in ms |\n|---|---|---|---|")
-    models = [("Bioassay", dose_response(), SIZES), ("Robust line", robust_line(), (10**4, 10**6))]
+
+def cases(mode):
+    models = [("bioassay", dose_response(), SIZES), ("robust line", robust_line(), (10**4, 10**6))]
     for title, model, sizes in models:
-        for pair in zip(*(cases(model, size) for size in sizes), strict=True):
-            if wanted(f"{title} {pair[0][0]}"):
-                cells = [
-                    # Six standard errors of the least precise peer.
-                    compare(
-                        ours, [partial(peer, t) for t in (np.float64, np.float32)], 15 / size**0.5
-                    )
-                    for size, (_, ours, peer) in zip(sizes, pair, strict=True)
-                ]
-                print(f"| {title} | {pair[0][0]} | {' | '.join(cells)} |", flush=True)
-        if wanted(f"{title} laplace"):
-
-            def ours(model=model):
-                fit = mc.laplace(model.target)
-                return fit.log_evidence, *jax.tree.leaves(fit.mode)
-
-            print(
-                f"| {title} | laplace | {compare(ours, [partial(scipy_laplace, model)], 1e-3)} | |"
-            )
-    if wanted("Pareto"):
-        cells = []
-        for size in SIZES:
-            x = np.log(np.random.default_rng(0).pareto(2, size))
-            calls = lambda x=x: mc.diagnostics.pareto_smooth(x)[1:], lambda x=x: arviz_smooth(x)[1:]
-            cells.append(compare(calls[0], calls[1:], 1e-3))
-        print(f"| | Pareto smoothing | {' | '.join(cells)} |")
-
-
-if __name__ == "__main__":
-    main()
+        for size in sizes:
+            check = close(15 / size**0.5, 15 / size**0.5)  # Six standard errors of the worst peer.
+            for name, ours, peer in calls_of(model, size):
+                peers = {f"NumPy, {t}": partial(peer, np.dtype(t).type) for t in PRECISIONS}
+                yield f"{name}, {title}, {size:,}", partial(race, ours, peers, check)
+        peers = {"SciPy": partial(scipy_laplace, model)}
+        yield f"laplace, {title}", partial(race, partial(laplace, model), peers, close(1e-3, 1e-3))
+    for size in SIZES:
+        yield f"pareto_smooth, {size:,}", partial(pareto_case, size)

@@ -1,9 +1,5 @@
-"""Steps a second of `random_walk`, `mala` and a Gibbs cycle, beside the same samplers elsewhere.
+"""Seconds for a fixed number of steps of each kernel, beside the same sampler elsewhere."""
 
-python benchmarks/kernels.py path/to/posteriordb
-"""
-
-import argparse
 from functools import partial
 
 import blackjax
@@ -11,19 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import posteriors
-from distributions import seconds
+from measure import close, race
 
 import jaxmc as mc
 from jaxmc.examples import rats, rats_gibbs
 
-CHAINS = (64, 4096)
 KEY = jax.random.key(0)
+LEAPS = 4
 # Steps that are accepted about half the time, or more.
-STEP_SIZES = {"eight_schools": 0.3, "ar5": 0.01, "rats": 0.03, "radon": 0.02}
+STEP_SIZES = {"eight_schools": 0.3, "rats": 0.03, "radon": 0.02}
 
 
 def steps_for(chains):
-    return 2000 if chains < 1000 else 200
+    return max(2**16 // chains, 100)
 
 
 def scanned(step, chains):
@@ -41,13 +37,22 @@ def settled(target, chains):
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:: 4096 // chains], draws.values)
 
 
-def metropolis_calls(name, target, size, chains):
-    """Ours through `mc.run`, ours in a scan, and BlackJAX's."""
-    density, positions = target.unconstrained_log_density, settled(target, chains)
-    if name == "mala":
-        kernel, peer = mc.mala(target, size), blackjax.mala(density, size**2 / 2)
-    else:
-        kernel, peer = mc.random_walk(target, size), blackjax.normal_random_walk(density, size)
+def kernel_and_peer(name, target, size):
+    density = target.unconstrained_log_density
+    match name:
+        case "mala":
+            return mc.mala(target, size), blackjax.mala(density, size**2 / 2)
+        case "hmc":
+            peer = blackjax.hmc(density, size, jnp.ones(target.space.size), LEAPS)
+            return mc.hmc(target, size, LEAPS), peer
+    return mc.random_walk(target, size), blackjax.normal_random_walk(density, size)
+
+
+def race_metropolis(name, posterior, chains, in_scan, mode):
+    """The answer is the acceptance rate."""
+    target = mc.Target(*posteriors.load(posterior, mode.posteriordb))
+    kernel, peer = kernel_and_peer(name, target, STEP_SIZES[posterior])
+    positions, steps = settled(target, chains), steps_for(chains)
 
     def our_step(key, state):
         state = kernel(key, state)
@@ -57,16 +62,17 @@ def metropolis_calls(name, target, size, chains):
         state, info = peer.step(key, state)
         return state, (state.position, info.acceptance_rate)
 
+    def by_run():
+        draws = mc.run(KEY, kernel, states, steps)[1]
+        return draws.values, draws.stats["acceptance_rate"]
+
     states = jax.vmap(kernel.init)(positions)
     their_states = jax.vmap(peer.init)(jax.vmap(target.space.unconstrain)(positions))
-    calls = (
-        lambda: (None, mc.run(KEY, kernel, states, steps_for(chains))[1].stats["acceptance_rate"]),
-        partial(scanned(our_step, chains), states),
-        partial(scanned(their_step, chains), their_states),
+    return race(
+        partial(scanned(our_step, chains), states) if in_scan else by_run,
+        {"BlackJAX": partial(scanned(their_step, chains), their_states)},
+        lambda ours, theirs: close(0, 0.02)(ours[1].mean(), theirs[1].mean()),
     )
-    rates = [float(call()[1].mean()) for call in calls]
-    assert max(rates) - min(rates) < 0.02, f"The acceptance rates differ: {rates}"
-    return calls
 
 
 def sweep_by_hand(xp, normal, gamma, p):
@@ -90,7 +96,7 @@ def sweep_by_hand(xp, normal, gamma, p):
     return p
 
 
-def gibbs_calls(chains):
+def race_gibbs(chains, in_scan):
     target = rats.target()
     kernel, positions = rats_gibbs.samplers(target)["Gibbs"], settled(target, chains)
     states, steps = jax.vmap(kernel.init)(positions), steps_for(chains)
@@ -119,48 +125,22 @@ def gibbs_calls(chains):
                 kept[name][i] = x
         return kept
 
-    calls = (
-        lambda: mc.run(KEY, kernel, states, steps)[1].values,
-        partial(scanned(our_step, chains), states),
-        partial(scanned(in_jax, chains), positions),
-        in_numpy,
+    def by_run():
+        return mc.run(KEY, kernel, states, steps)[1].values
+
+    return race(
+        partial(scanned(our_step, chains), states) if in_scan else by_run,
+        {"JAX by hand": partial(scanned(in_jax, chains), positions), "NumPy by hand": in_numpy},
+        lambda *answers: all(abs(np.mean(p["tau_y"] ** -0.5) - 6.091) < 0.02 for p in answers),
     )
-    for call in calls:
-        assert abs(np.mean(call()["tau_y"] ** -0.5) - 6.091) < 0.02
-    return calls
 
 
-def rates(calls, chains):
-    return [chains * steps_for(chains) / t / 1e6 for t in seconds(*calls)]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("posteriordb")
-    parser.add_argument("names", nargs="*", default=["gibbs", *STEP_SIZES])
-    options = parser.parse_args()
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; millions of steps a second\n")
-    if "gibbs" in options.names:
-        print("| Chains | `mc.run` | In a scan | By hand on `jax.random` | By hand in NumPy |")
-        print("|---|---|---|---|---|")
-        for chains in CHAINS:
-            ours, in_scan, *peers = rates(gibbs_calls(chains), chains)
-            cells = " | ".join(f"{rate:.2f} ({ours / rate:.1f}x)" for rate in peers)
-            print(f"| {chains:,} | {ours:.2f} | {in_scan:.2f} | {cells} |", flush=True)
-    print(
-        "\n| Kernel | Posterior | Chains | BlackJAX | `mc.run` | In a scan |"
-        "\n|---|---|---|---|---|---|"
-    )
-    for kernel in ("random_walk", "mala"):
-        for name in [name for name in options.names if name != "gibbs"]:
-            target = mc.Target(*posteriors.load(name, options.posteriordb))
-            for chains in CHAINS:
-                *ours, peer = rates(
-                    metropolis_calls(kernel, target, STEP_SIZES[name], chains), chains
-                )
-                cells = " | ".join(f"{rate:.2f} ({rate / peer:.1f}x)" for rate in ours)
-                print(f"| `{kernel}` | `{name}` | {chains:,} | {peer:.2f} | {cells} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def cases(mode):
+    # A user's own scan gets one size: it has no threads or blocks that the size could change.
+    for chains, in_scan in [(4096, False), (64, False), (512, True)]:
+        way = f"{chains:,} chains, {'in a scan' if in_scan else 'mc.run'}"
+        for posterior in STEP_SIZES:
+            for name in ("random_walk", "mala", "hmc"):
+                measure = partial(race_metropolis, name, posterior, chains, in_scan, mode)
+                yield f"{name}, {posterior}, {way}", measure
+        yield f"Gibbs cycle, rats, {way}", partial(race_gibbs, chains, in_scan)

@@ -17,19 +17,16 @@ from numpyro.infer import NUTS
 NO_HISTORY = {"adaptation_info_fn": get_filter_adapt_info_fn()}
 LONG_CHAIN_CHUNK = 250
 CHUNK = 32
+LARGEST_DENSE = 500  # Warm-up has fewer draws than that.
 
 
 def uniform_starts(key, *shape):
     return jax.random.uniform(key, shape, minval=-2, maxval=2)
 
 
-def numpyro_kernel(log_density, dense):
-    return NUTS(potential_fn=lambda x: -log_density(x), dense_mass=dense)
-
-
 def numpyro_nuts(log_density, dim, *, dense):
     # `MCMC.run` traces again on every call, so the kernel goes in a scan that compiles once.
-    kernel = numpyro_kernel(log_density, dense)
+    kernel = NUTS(potential_fn=lambda x: -log_density(x), dense_mass=dense)
 
     def advance(state, length):
         def step(state, _):
@@ -146,20 +143,23 @@ def expert_recipe(log_density, dim, *, chains, pilot):
     return warm_up, draw
 
 
-def configurations(chain_counts):
+def configurations(dim, is_brief):
     """By name, the usual winners first, so that hopeless ones can be cut short."""
     vmapped = {
         "expert recipe (window pilot)": partial(expert_recipe, pilot=window_pilot),
-        "expert recipe (low-rank pilot)": partial(expert_recipe, pilot=low_rank_pilot),
         "BlackJAX ChEES": blackjax_chees,
-        "BlackJAX NUTS": blackjax_nuts,
     }
-    by_count = [
-        {f"{name}, {n:,} chains": partial(build, chains=n) for name, build in vmapped.items()}
-        for n in chain_counts
-    ]
-    return {
-        "NumPyro NUTS, dense": partial(numpyro_nuts, dense=True),
-        **{name: build for group in by_count for name, build in group.items()},
-        "NumPyro NUTS, diagonal": partial(numpyro_nuts, dense=False),
+    if not is_brief:
+        vmapped["expert recipe (low-rank pilot)"] = partial(expert_recipe, pilot=low_rank_pilot)
+        vmapped["BlackJAX NUTS"] = blackjax_nuts
+    counts = (64, 256) if jax.default_backend() == "cpu" else (4096, 1024, 16384)
+    found = {
+        f"{name}, {n:,} chains": partial(build, chains=n)
+        for n in counts[: 1 if is_brief else None]
+        for name, build in vmapped.items()
     }
+    if is_brief:
+        return found
+    if dim <= LARGEST_DENSE:
+        found["NumPyro NUTS, dense"] = partial(numpyro_nuts, dense=True)
+    return found | {"NumPyro NUTS, diagonal": partial(numpyro_nuts, dense=False)}

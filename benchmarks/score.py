@@ -1,23 +1,36 @@
 """One judge for every library: ArviZ's ESS, and the reference moments."""
 
 import json
+import math
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import arviz
+import jax
 import numpy as np
 
-REFERENCE = json.loads(Path(__file__).with_name("reference_moments.json").read_text())
+SIMULATED_PATH = Path(__file__).with_name("reference_simulated.json")
+REFERENCE = json.loads(SIMULATED_PATH.with_name("reference_moments.json").read_text())
+REFERENCE |= json.loads(SIMULATED_PATH.read_text())
+
+
+def constrained(target, free):
+    """From `(chain, draw, coordinate)`."""
+    position = jax.vmap(lambda x: target.space.constrain(x)[0])(free.reshape(-1, free.shape[-1]))
+    return {k: np.asarray(x).reshape(free.shape[:2] + x.shape[1:]) for k, x in position.items()}
 
 
 def smallest_ess(values):
     """The smallest multi-chain ESS over all parameters, of x and of (x - mean)²."""
-    found = []
-    for leaf in values.values():
-        leaf = np.asarray(leaf)
-        for x in np.moveaxis(leaf.reshape(*leaf.shape[:2], -1), -1, 0):
-            x = x.astype(float)
-            found += [float(arviz.ess(y, method="mean")) for y in (x, (x - x.mean()) ** 2)]
-    return float(np.min(found))
+
+    def of_entry(x):
+        x = x.astype(float)
+        return min(float(arviz.ess(y, method="mean")) for y in (x, (x - x.mean()) ** 2))
+
+    leaves = (np.reshape(leaf, (*leaf.shape[:2], -1)) for leaf in map(np.asarray, values.values()))
+    entries = [x for leaf in leaves for x in np.moveaxis(leaf, -1, 0) if np.ptp(x) != 0]
+    with ThreadPoolExecutor(2) as pool:
+        return float(np.min(list(pool.map(of_entry, entries)) or [np.nan]))
 
 
 def errors(values, moments):
@@ -30,5 +43,6 @@ def errors(values, moments):
     return float(np.max(of_mean)), float(np.max(of_sd))
 
 
-def is_right(values, moments):
-    return all(error <= 0.1 for error in errors(values, moments))
+def is_right(values, moments, ess=math.inf):
+    """A run that was cut short is allowed the Monte Carlo error of its `ess`."""
+    return all(error <= max(0.1, 5 / ess**0.5) for error in errors(values, moments))

@@ -21,6 +21,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _SMALL_INPUT = 2**19
 _TOP_ROWS = 16
 _MOST_MAPPED = 0.75
+_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # Its older code generator, since removed, takes half the time.
+    _QUICKLY["xla_cpu_use_fusion_emitters"] = False
 
 
 def on_cpu() -> bool:
@@ -124,8 +127,7 @@ def light_jit(*static_argnames: str) -> Callable[[Function], Function]:
 
     def decorate(function: Function) -> Function:
         optimized = jax.jit(function, static_argnames=static_argnames)
-        options = {"xla_backend_optimization_level": 0}
-        quick = jax.jit(function, static_argnames=static_argnames, compiler_options=options)
+        quick = jax.jit(function, static_argnames=static_argnames, compiler_options=_QUICKLY)
 
         def for_arguments(*arguments: Any) -> Any:
             leaves = jax.tree.leaves(arguments)
