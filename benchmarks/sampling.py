@@ -16,22 +16,20 @@ import jaxmc as mc
 
 WANTED = 100_000
 SEEDS = (0, 1, 2)
-# jaxmc runs these to a tenth of the ESS, and is charged ten times that, warm-up and all.
-SLOWEST = ("volatility", "horseshoe")
 # A peer's run is extrapolated once it has sampled for this long.
 LONGEST_PEER_RUN = 6.0
 # A configuration this many times slower than the best so far gets no more seeds.
 HOPELESS = 1.5
 
 
-def time_jaxmc(target, moments, seed, wanted=WANTED, **options):
-    draws, seconds = timed(mc.sample, jax.random.key(seed), target, ess=wanted, **options)
+def time_jaxmc(target, moments, seed, **options):
+    draws, seconds = timed(mc.sample, jax.random.key(seed), target, ess=WANTED, **options)
     ess = score.smallest_ess(draws.values)
     of_mean, of_sd = score.errors(draws.values, moments)
     log(f"  jaxmc, seed {seed}: {seconds:.3g} s, ESS {ess:,.0f}, errors {of_mean:.3f} {of_sd:.3f}")
     right = score.is_right(draws.values, moments) and not draws.problems
     # Overshooting earns nothing; falling short by the judge's count is charged for.
-    return seconds * max(1, wanted / ess) if right else math.inf
+    return seconds * max(1, WANTED / ess) if right else math.inf
 
 
 def time_peer(warm_up, draw, constrain, moments, seed, to_beat):
@@ -91,12 +89,11 @@ def compare(name, mode):
     target = mc.Target(*posteriors.load(name, mode.posteriordb))
     moments, seeds = score.REFERENCE[name]["moments"], SEEDS[: 1 if mode.is_brief else None]
     first, again = (timed(mc.sample, jax.random.key(9), target, num_draws=32)[1] for _ in range(2))
-    scale = 10 if name in SLOWEST else 1
-    runs = [with_memory(time_jaxmc, target, moments, seed, WANTED // scale) for seed in seeds]
+    runs = [with_memory(time_jaxmc, target, moments, seed) for seed in seeds]
     ours, memory = zip(*runs, strict=True)
     configurations = peers.configurations(target.space.size, mode.is_brief)
     theirs, winner, compilation = best_peer(target, moments, seeds, configurations)
-    seconds = scale * statistics.median(ours), theirs
+    seconds = statistics.median(ours), theirs
     return Row(winner, seconds, max(ours) < math.inf, (first - again, compilation), (max(memory),))
 
 

@@ -27,8 +27,7 @@ from jaxmc.kernels.metropolis import independence, metropolis
 from jaxmc.kernels.nuts import nuts
 from jaxmc.kernels.user import move
 from jaxmc.loading import load
-from jaxmc.model.discrete import discrete
-from jaxmc.model.supports import (
+from jaxmc.model.declare import (
     correlation,
     covariance,
     interval,
@@ -37,6 +36,7 @@ from jaxmc.model.supports import (
     real,
     simplex,
 )
+from jaxmc.model.discrete import discrete
 from jaxmc.model.target import Target
 
 __version__ = "0.1.0"

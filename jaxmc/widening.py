@@ -73,11 +73,15 @@ def forget_twin(made: Any) -> None:
 
 
 def _is_whole(node: Any) -> bool:
-    return "_call" in getattr(node, "__dict__", ()) or hasattr(type(node), "widened")
+    return _is_remembered(node) or hasattr(type(node), "widened")
+
+
+def _is_remembered(node: Any) -> bool:
+    return "_call" in getattr(node, "__dict__", ())
 
 
 def _widened_node(node: Any) -> Any:
-    if "_call" in getattr(node, "__dict__", ()):
+    if _is_remembered(node):
         if twin_of(node) is None:
             vars(node)["_twin"] = _remade(node, *vars(node)["_call"])
         return twin_of(node)

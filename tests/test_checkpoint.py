@@ -235,3 +235,8 @@ def test_ctrl_c_in_warm_up_saves_and_stops(monkeypatch, tmp_path):
         mc.load(tmp_path)
     assert latest_save(tmp_path) == 1
     assert_identical(RUNS["fixed"](checkpoint=tmp_path), RUNS["fixed"]())
+
+
+def test_a_run_keeps_its_number_of_chains_where_the_default_differs(tmp_path):
+    first = mc.sample(KEY, TARGET, num_chains=64, num_draws=20, checkpoint=tmp_path)
+    assert_identical(mc.sample(KEY, TARGET, num_draws=20, checkpoint=tmp_path), first)

@@ -7,7 +7,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from helpers import KEY, STANDARD_ERRORS, assert_moments, gaussian
+from helpers import KEY, STANDARD_ERRORS, assert_moments, gaussian, output_of, python
 from jax.scipy.stats import norm
 
 import jaxmc as mc
@@ -84,3 +84,21 @@ def test_a_new_model_frees_compiled_programs_only_near_the_limit_on_mappings(mon
         monkeypatch.setattr("jaxmc.compilation._MOST_MAPPED", share)
         mc.Target(lambda p, slope=slope: -slope * p, mc.positive())
     assert cleared
+
+
+COUNT_CACHE_MISSES = """
+import jax, jaxmc as mc
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
+mc.sample(jax.random.key(0), mc.Target(lambda x, y: -((x - y) ** 2).sum(), mc.real(2), [1, 2]))
+print(events.count("cache_misses"), events.count("cache_hits"))
+"""
+
+
+@pytest.mark.quick
+def test_a_second_process_finds_every_program_in_the_persistent_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    first, second = (output_of(python("-c", COUNT_CACHE_MISSES)).split() for _ in range(2))
+    assert 4 <= int(first[0]) <= 7  # Each program is compiled once, though several are rehearsed.
+    assert second == ["0", first[0]]

@@ -117,3 +117,10 @@ def test_names_stay_text_in_a_notebook():
 def test_bad_requests_are_refused(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_an_entry_is_picked_by_its_name():
+    x = np.arange(24.0).reshape(2, 3, 2, 2)
+    np.testing.assert_array_equal(mc.Draws({"b": x})["b[1, 0]"], x[..., 1, 0])
+    with pytest.raises(KeyError, match="Nothing is called"):
+        mc.Draws({"b": x})["b[2, 0]"]

@@ -11,6 +11,7 @@ from jax.scipy.stats import norm
 from scipy import stats
 
 import jaxmc as mc
+from jaxmc.adaptation.metrics import Diagonal
 from jaxmc.kernels.narrowing import Narrowing, find_neck
 from jaxmc.kernels.stretching import Stretching, find_tails
 
@@ -97,7 +98,7 @@ def test_stretching_keeps_its_target():
     x = np.column_stack([rng.standard_t(3, 20_000), rng.normal(size=20_000)]).astype(np.float32)
     target = of_x(lambda x: -2 * jnp.log1p(x[0] ** 2 / 3) - x[1] ** 2 / 2, mc.real(2))
     plain = mc.hmc(target, 0.7, 3)
-    tails = find_tails(plain, x.T)
+    tails = find_tails(plain, x.T, x.T)
     np.testing.assert_allclose(tails.bend, [0.44, 0], atol=0.02)
     kernel = Stretching(plain.block, plain.tuning, plain.given, None, tails)
     assert mc.check_kernel(KEY, kernel, {"x": x}, num_steps=20).passed
@@ -111,3 +112,21 @@ def test_a_wall_is_sampled_rightly_and_reported():
 def test_a_minor_mode_that_traps_chains_is_reported():
     with pytest.warns(mc.InferenceWarning, match=r"disagree about x\[0\]"):
         mc.sample(KEY, mixture([0.999, 0.001], [0, 1.8], [0.1, 0.1]))
+
+
+def test_a_horseshoes_bent_ridges_get_the_draws_own_scales():
+    y = np.append([1, -0.8, 0.6, -0.4], np.zeros(20))
+
+    def scale(u):
+        return (jnp.exp(-2 * u) / 0.02**2 + 1 / 4) ** -0.5
+
+    def log_density(p):
+        prior = norm.logpdf(p["z"]) - jnp.logaddexp(p["u"], -p["u"])
+        return (prior + norm.logpdf(y, scale(p["u"]) * p["z"], 0.1)).sum()
+
+    draws = mc.sample(KEY, mc.Target(log_density, {"u": mc.real(24), "z": mc.real(24)}), ess=20_000)
+    assert isinstance(draws._go_on.__self__.warm.kernel.metric, Diagonal)
+    u = np.linspace(-20, 25, 9001)
+    weights = stats.norm.pdf(y[:, None], 0, np.hypot(scale(u), 0.1)) / np.cosh(u)
+    mean, square = (weights @ u**power / weights.sum(1) for power in (1, 2))
+    assert_moments(draws, "u", mean, (square - mean**2) ** 0.5)

@@ -100,7 +100,7 @@ def learn(
     seen, guesses = trajectory.measure_spread(metric.whiten(evidence.travels), memory.guesses)
     widths, width_errors = _follow(jnp.stack(memory.spread), jnp.stack(seen), weight)
     spread = Spread(*jnp.where(tuning.approaching, 1, widths))
-    learned = _shared(metric, largest_step, spread, given, size)
+    learned = shared_tuning(metric, largest_step, spread, given, size)
     if not given.step_size:
         learned = select(arrived, learned, _approach(metric, given, size, weight))
 
@@ -148,7 +148,7 @@ def _approach(metric: Metric, given: Given, size: int, like: jax.Array) -> Tunin
     return Tuning(metric, step_size, jnp.int32(num_steps), jnp.zeros_like(like), jnp.array(True))
 
 
-def _shared(
+def shared_tuning(
     metric: Metric, largest_step: jax.Array, spread: Spread, given: Given, size: int
 ) -> Tuning:
     length = trajectory.trajectory_length(spread)

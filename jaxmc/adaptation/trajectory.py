@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxmc.adaptation.metrics import matmul
 
@@ -24,7 +25,7 @@ class Spread(NamedTuple):
     widest: jax.Array
 
 
-def step_size_ratio(energy_errors: jax.Array, rounding: jax.Array, tolerated: float) -> jax.Array:
+def step_size_ratio(energy_errors: jax.Array, rounding: ArrayLike, tolerated: float) -> jax.Array:
     """By how much to multiply the step size. Errors up to `rounding` are not its fault.
 
     Unlike the acceptance rate, the `tolerated` root-mean-square error also notices a few gross

@@ -167,6 +167,12 @@ def _as_result(archive: Archive, sampling: dict[str, Any]) -> Draws:
     return as_draws(store, report, overall, sampling["hides_parameters"], None)
 
 
+def saved_chain_count(archive: Archive) -> int | None:
+    """The default number differs between machines and releases, and a run must keep its own."""
+    saved = _latest(archive)[1]
+    return saved and int(saved["identity"]["settings"]["num_chains"])
+
+
 def _latest(archive: Archive) -> tuple[list[tuple[int, ...]], Any]:
     states = archive.numbers("state")[-1:]
     return states, archive.read("state", states[0]) if states else None

@@ -17,11 +17,11 @@ from jaxmc.chains.interrupt import deferred_interrupt
 from jaxmc.chains.launch import Launch
 from jaxmc.chains.progress import Progress
 from jaxmc.chains.request import Request, fits_on_all, request_of, require_room
-from jaxmc.chains.rescue import Remedy, Watch, has_remedies
 from jaxmc.chains.rounds import Warmup
 from jaxmc.chains.runner import Runner
 from jaxmc.chains.stopping import Outlook
 from jaxmc.chains.store import Store
+from jaxmc.chains.watch import Remedy, Watch, has_remedies
 from jaxmc.devices import of_all_hosts, outside_users_mesh, spans_hosts
 from jaxmc.draws.chains import Checkup
 from jaxmc.draws.cloud import draws_last
@@ -83,7 +83,8 @@ def sample_on_host(
     try:
         return run.finish(checkpoint, Watch(start._replace(state=state)) if is_watched else None)
     except _GiveWay as unsuited:
-        remedy = unsuited.remedy
+        remedy, chains = unsuited.remedy, collector.chains
+    state = state if request.is_tracked(keep) else state._replace(chains=chains)
     del run, collector  # Its draws would take memory from the next.
     second = remedy(start._replace(state=state), warming)
     return sample_on_host(second, request, None, progress, may_give_way)

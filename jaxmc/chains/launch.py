@@ -41,6 +41,7 @@ class Launch(NamedTuple):
     kernel: Kernel  # This and the starts are as given, with any derivatives.
     starts: PyTree
     points: Point | None  # Of the starts, if there is a target.
+    is_rescaled: bool = False  # Whether the draws' sds have had their trial as a metric.
 
 
 def launch(

@@ -1,88 +1,80 @@
 """A second run, with another kernel, for a posterior whose shape defeats the default one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.adaptation.hamiltonian import Tuning, shared_tuning
+from jaxmc.adaptation.metrics import Diagonal
+from jaxmc.adaptation.trajectory import Spread, step_size_ratio
 from jaxmc.chains.drivers import begin
 from jaxmc.chains.launch import Launch
 from jaxmc.chains.runner import Runner
 from jaxmc.compilation import light_jit
-from jaxmc.devices import place, spans_hosts
-from jaxmc.diagnostics.tails import kurtosis
-from jaxmc.draws.chains import Checkup
+from jaxmc.devices import place
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.narrowing import Narrowing, find_neck
-from jaxmc.kernels.stretching import Stretching, find_tails
-from jaxmc.model.space import Space
-from jaxmc.model.supports import Real
 from jaxmc.trees import PyTree
-
-Remedy = Callable[[Launch, Runner], Launch]  # From chains that have been warmed up.
 
 _GRADIENTS = 5000
 _FEWEST_ROUNDS, _MOST_ROUNDS = 4, 100
-_HEAVY = 8.0  # Kurtosis; a Laplace distribution's is 6.
-_FEWEST_DRAWS = 4000
-_MOST_DRAWS, _MOST_NUMBERS = 2**17, 2**22
+_FIRST_STEP, _TRIALS = 0.6, 2
+_SHORTER = 0.6  # Than a round posterior's trajectory; momentum carries on from there.
 
 
-def has_remedies(start: Launch) -> bool:
-    is_tuned_hmc = type(start.state.kernel) in (HMC, Stretching) and start.plan.rounds > 0
-    return is_tuned_hmc and not spans_hosts(start.plan.mesh)
+def rescaled(
+    sd: np.ndarray, old_width: float, width: float, steps: int, warm: Launch, runner: Runner
+) -> Launch:
+    """With these sds for a metric, if fewer steps then cross its widest direction.
 
-
-class Watch:
-    """Looks at each checkup of one run for signs that its kernel does not suit."""
-
-    def __init__(self, warm: Launch) -> None:
-        self.kernel = warm.state.kernel
-        self.may_stretch = type(self.kernel) is HMC and warm.keep is None
-
-    def remedy(self, checkup: Checkup, slowest: Sequence[int]) -> Remedy | None:
-        """`slowest` are the entries that hold the run back."""
-        if checkup.diverges:
-            return _narrowed
-        if not self.may_stretch or checkup.draws * checkup.chains < _FEWEST_DRAWS:
-            return None
-        assert isinstance(self.kernel, HMC)
-        space, rows = self.kernel.target.space, [row for leaf in checkup.columns for row in leaf]
-        is_real = space.entries(lambda support: isinstance(support, Real))
-        if not any(kurtosis(_spaced(rows[i], _MOST_DRAWS)) > _HEAVY for i in slowest if is_real[i]):
-            return None
-        self.may_stretch = False
-        most = int(np.clip(_MOST_NUMBERS / len(rows), _FEWEST_DRAWS, _MOST_DRAWS))
-        free = _unconstrained(space, [_spaced(leaf, most) for leaf in checkup.columns])
-        tails = find_tails(self.kernel, np.asarray(free))
-        return tails and (lambda warm, _: _taken_over(warm, Stretching, tails))
-
-
-def _spaced(x: np.ndarray, most: int) -> np.ndarray:
-    """About so many of `(..., draw, chain)`, in a row."""
-    x = x[..., :: -(-x.shape[-2] * x.shape[-1] // most), :]
-    return np.array(x).reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
-
-
-def _narrowed(warm: Launch, runner: Runner) -> Launch:
-    kernel, chains, plan = warm.state.kernel, warm.state.chains, warm.plan
-    rounds, gradients = np.clip(_GRADIENTS // runner.num_chains, _FEWEST_ROUNDS, _MOST_ROUNDS), []
-    for _ in range(rounds):
-        chains = runner.round(kernel, chains, plan.round_length)[0]
-        gradients.append(np.array(np.asarray(chains.states.point.gradient)[:, :_GRADIENTS]))
-    warm = warm._replace(state=warm.state._replace(chains=chains))
-    return _taken_over(warm, Narrowing, find_neck(np.concatenate(gradients, axis=1)))
+    The steps so far count as warm-up.
+    """
+    state, plan = warm.state, warm.plan
+    old, chains = state.kernel, state.chains
+    assert isinstance(old, HMC)
+    step_size = sd.dtype.type(_FIRST_STEP * np.asarray(old.step_size))
+    tuning = old.tuning._replace(metric=Diagonal(jax.device_put(sd)))
+    tuning = tuning._replace(step_size=jax.device_put(step_size))
+    kernel = replace(old, tuning=place(tuning, plan.mesh))
+    runner = Runner(kernel, chains, plan.round_length, plan.mesh)
+    for _ in range(_TRIALS):
+        errors = []
+        for _ in range(_FEWEST_ROUNDS):
+            chains, record = runner.round(kernel, chains, plan.round_length)
+            errors.append(np.asarray(record.signals.energy_error))
+        tuning = _retuned(kernel, np.concatenate(errors), width)
+        kernel = replace(kernel, tuning=place(tuning, plan.mesh))
+    is_better = width / float(kernel.step_size) < old_width / float(old.step_size)
+    rounds = int(state.rounds) + steps // plan.round_length + _TRIALS * _FEWEST_ROUNDS
+    state = state._replace(chains=chains, rounds=jax.device_put(np.int32(rounds)))
+    return warm._replace(
+        state=state._replace(kernel=kernel if is_better else old), is_rescaled=True
+    )
 
 
 @light_jit()
-def _unconstrained(space: Space, entries: list[np.ndarray]) -> jax.Array:
-    leaves = [
-        x.reshape(*s.shape, x.shape[-1]) for (_, s), x in zip(space.supports, entries, strict=True)
-    ]
-    return jax.vmap(space.unconstrain, -1, -1)(leaves)
+def _retuned(kernel: HMC, errors: Any, width: Any) -> Tuning:
+    step_size = kernel.step_size * step_size_ratio(errors, 0, kernel.tolerated_error()).clip(
+        max=1.3
+    )
+    spread = Spread(jnp.full_like(step_size, _SHORTER), jnp.asarray(width, step_size.dtype))
+    return shared_tuning(kernel.metric, step_size, spread, kernel.given, kernel.target.space.size)
 
 
-def _taken_over(warm: Launch, kind: Callable[..., HMC], shape: PyTree) -> Launch:
+def narrowed(gradients: list[np.ndarray], warm: Launch, runner: Runner) -> Launch:
+    kernel, chains, plan = warm.state.kernel, warm.state.chains, warm.plan
+    for _ in range(np.clip(_GRADIENTS // runner.num_chains, _FEWEST_ROUNDS, _MOST_ROUNDS)):
+        chains = runner.round(kernel, chains, plan.round_length)[0]
+        gradients.append(np.array(np.asarray(chains.states.point.gradient)[:, :_GRADIENTS]))
+    warm = warm._replace(state=warm.state._replace(chains=chains))
+    return taken_over(warm, Narrowing, find_neck(np.concatenate(gradients, axis=1)))
+
+
+def taken_over(warm: Launch, kind: Callable[..., HMC], shape: PyTree) -> Launch:
     """The chains have yet to fill what they missed, so they warm up again."""
     old, plan = warm.state.kernel, warm.plan
     assert isinstance(old, HMC)

@@ -101,6 +101,7 @@ def finish_on_host(
         while not state.done:
             chains, record = runner.round(state.kernel, state.chains, plan.round_length)
             state = close_round(_surveyed(state, chains, plan.mesh), record, plan=plan)
+            jax.copy_to_host_async((state.done, state.rounds, state.drift.rounds))
             progress.update(plan.round_length)
             after_round(state)
     return state

@@ -125,6 +125,7 @@ class Runner:
             while done < phase + steps:
                 first, end = done // thin, min((done // thin + self.capacity) * thin, phase + steps)
                 block, record = self._advance(kernel, block, end - done, thin, done % thin)
+                jax.copy_to_host_async((record[:2], record.divergences))  # So as to wait once.
                 done, count = end, end // thin - first
                 for output, x in zip(outputs, jax.tree.leaves(record[:2]), strict=True):
                     for own, part in self._parts(x, where) if count else ():

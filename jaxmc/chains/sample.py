@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxmc.chains import rounds, tracking
 from jaxmc.chains.archive import Archive
-from jaxmc.chains.checkpoint import Checkpoint
+from jaxmc.chains.checkpoint import Checkpoint, saved_chain_count
 from jaxmc.chains.differentiate import posterior_scores
 from jaxmc.chains.drivers import draw_staged, new_report
 from jaxmc.chains.host_run import sample_on_host
@@ -103,6 +103,8 @@ def sample(
         outside_users_mesh(given),
         nullcontext() if checkpoint is None else Archive(checkpoint, mesh) as archive,
     ):
+        if archive is not None and num_chains is None and init is None:
+            num_chains = saved_chain_count(archive)
         start = launch(key, target_or_kernel, init, num_chains, num_warmup, request, keep, mesh)
         if request.num_draws and is_staged(start.state):
             draws = _sample_staged(start, request)

@@ -10,6 +10,7 @@ from jaxmc.draws.report import Report
 from jaxmc.draws.running import Overall
 from jaxmc.failure import warn_of
 from jaxmc.model.sites import Sites
+from jaxmc.model.target import Target
 from jaxmc.trees import PyTree, list_names, pytree, static
 
 _COPIES = 3  # That mapping in blocks holds at its peak.
@@ -25,7 +26,26 @@ class Sampled:
         return {name: values[name] for name in self.names}
 
 
-def deriving(sites: Sites, count: int) -> Callable[[PyTree], PyTree] | None:
+def completed(draws: Any, target: Target) -> Any:
+    """`Draws` of the target's parameters, with its deterministic sites."""
+    cloud = draws._cloud
+    if target.sites is None or set(cloud.values) != set(target.params):
+        return draws
+    if (derive := _deriving(target.sites, draws.cloud.size)) is None:
+        return draws
+    derived = cloud._replace(values=cloud.map(derive))
+    whole = draws.replace(
+        values=cloud.values | derived.values,
+        report=draws.report.mapped(cloud, lambda position: position | derive(position)),
+        origin=Sampled(tuple(cloud.values)),
+        overall=_with_derived(draws.overall, draws.report, derived),
+    )
+    if "problems" in vars(draws):
+        vars(whole)["problems"] = draws.problems
+    return whole
+
+
+def _deriving(sites: Sites, count: int) -> Callable[[PyTree], PyTree] | None:
     """The function that gives the sites, or as many as fit in memory `count` times."""
     shapes = sites.derived_shapes
     names, left_out = sorted(shapes, key=lambda name: shapes[name].size), []
@@ -43,7 +63,7 @@ def deriving(sites: Sites, count: int) -> Callable[[PyTree], PyTree] | None:
     return (lambda position: chosen.of(sites.deterministic(position))) if names else None
 
 
-def with_derived(overall: Any, report: Report, derived: Cloud) -> Overall | None:
+def _with_derived(overall: Any, report: Report, derived: Cloud) -> Overall | None:
     """No running sums were kept of them, so their summaries are of the kept draws."""
     if overall is None:
         return None

@@ -16,7 +16,7 @@ from jaxmc.draws import export, resampling, reweighting, saving
 from jaxmc.draws.chains import ChainReport
 from jaxmc.draws.cloud import Cloud
 from jaxmc.draws.density import Density
-from jaxmc.draws.derived import Sampled, deriving, with_derived
+from jaxmc.draws.derived import Sampled, completed
 from jaxmc.draws.entries import picker, with_noise
 from jaxmc.draws.report import Report, problems_of_runs
 from jaxmc.draws.running import Overall, RunningReport
@@ -104,7 +104,7 @@ class Draws:
 
     def drawn_from(self, target: Target | None, go_on: Any = None) -> "Draws":
         """With any deterministic sites of `target`, and a note of it and of how to `extend`."""
-        draws = self if target is None or self.origin is not None else self._completed(target)
+        draws = self if target is None or self.origin is not None else completed(self, target)
         draws._target, draws._go_on = target, go_on
         return draws
 
@@ -421,22 +421,6 @@ class Draws:
     @property
     def _is_mapped(self) -> bool:
         return not isinstance(self.origin, Sampled | None)
-
-    def _completed(self, target: Target) -> "Draws":
-        if target.sites is None or set(self._values) != set(target.params):
-            return self
-        if (derive := deriving(target.sites, self.cloud.size)) is None:
-            return self
-        derived = self.cloud._replace(values=self.cloud.map(derive))
-        draws = self.replace(
-            values=self._values | derived.values,
-            report=self.report.mapped(self.cloud, lambda position: position | derive(position)),
-            origin=Sampled(tuple(self._values)),
-            overall=with_derived(self.overall, self.report, derived),
-        )
-        if "problems" in vars(self):
-            vars(draws)["problems"] = self.problems
-        return draws
 
     def _require_values(self, what: str) -> None:
         if is_traced(self):

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmc.compilation import array_settings, is_staged, on_cpu
+from jaxmc.compilation import array_settings, is_staged, loop_options, on_cpu
 from jaxmc.devices import mesh_of, outside_users_mesh, place, spread, to_default_device
 from jaxmc.model.target import Target
 from jaxmc.parallel import core_count, thread_map
 from jaxmc.trees import PyTree
+from jaxmc.widening import in_64_bit_mode
 
 _WORTH_SHARING = 2 * 10**7
 
@@ -44,8 +45,8 @@ def map_blocks(
     length = -(-count // core_count())
     shares = np.arange(count + -count % length).clip(max=count - 1).reshape(-1, length)
     # JAX's settings are per thread, so the workers cannot compile, and need this one passed on.
-    compiled = _loop.lower(job, arguments, shares[0], None).compile()
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    compiled = _loop.lower(job, arguments, shares[0], None).compile(loop_options())
+    x64 = in_64_bit_mode()
 
     def run(numbers: np.ndarray) -> PyTree:
         with jax.enable_x64(x64):

@@ -77,10 +77,13 @@ def _force(metric: Metric, bend: jax.Array, sinh: jax.Array, gradient: jax.Array
     return cosh * metric.force(gradient) + scale_rows(bend, sinh / cosh)
 
 
-def find_tails(kernel: HMC, free: np.ndarray) -> Tails | None:
-    """From `(coordinate, draw)` draws. None for tails that are narrow ridges, and stiff in u."""
-    centre = np.median(free, axis=1)
-    white = np.asarray(_whitened(kernel.metric, free - centre[:, None]))
+def find_tails(kernel: HMC, free: np.ndarray, white: np.ndarray) -> Tails | None:
+    """From `(coordinate, draw)` draws, also whitened. None for narrow tails, stiff in u."""
+    # A mean, unlike a median, stays the same point when whitened. The far draws are left out.
+    distances = abs(white - np.median(white, axis=1, keepdims=True)).max(0)
+    near = distances <= np.quantile(distances, 0.9)
+    centre = free[:, near].mean(1, dtype=float).astype(free.dtype)
+    white = white - white[:, near].mean(1, keepdims=True)
     sd = np.maximum(np.median(abs(white), axis=1) / 0.6745, 1e-3)
     is_heavy = kurtosis(white) > _HEAVY
     bend = np.where(is_heavy, 1 / (_BULK * sd), _STRAIGHT).astype(free.dtype)
@@ -89,11 +92,6 @@ def find_tails(kernel: HMC, free: np.ndarray) -> Tails | None:
     forces = np.asarray(_forces(kernel, bend, sinh[:, far], free[:, far]))[is_heavy]
     is_gentle = is_heavy.any() and (abs(forces * sd[is_heavy, None]).max(0).mean() < _STEEP)
     return Tails(centre, bend) if is_gentle else None
-
-
-@light_jit()
-def _whitened(metric: Metric, deviations: jax.Array) -> jax.Array:
-    return metric.whiten(deviations)
 
 
 @light_jit()

@@ -56,10 +56,10 @@ def check_rounding(
     if not may_be_coarse(target):
         return None
     fixed = detached(target)
-    noise, largest, positions = _inspect(fixed, detached(positions))
+    noise, held, positions = _inspect(fixed, detached(positions))
     if is_traced(noise):
         return jnp.fmax(noise, _noise_of_data(fixed, positions))
-    size, largest = float(noise), max(float(largest), target.largest_literal)
+    size, largest = float(noise), max(float(held), target.largest_literal)
     is_doubtful = not size < _DOUBTFUL or largest > _LARGE_NUMBER
     if is_doubtful or is_troubled:
         is_harmful = _is_harmful(target, positions) if precision.can_start_again() else None

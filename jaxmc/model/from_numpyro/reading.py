@@ -12,6 +12,7 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from jaxmc.model.data import as_numbers, is_list_of_numbers
+from jaxmc.model.declare import real
 from jaxmc.model.from_numpyro.model import (
     Model,
     Site,
@@ -27,7 +28,6 @@ from jaxmc.model.from_numpyro.supports import free_shape, support_of
 from jaxmc.model.program import Program, trace
 from jaxmc.model.sites import Sites
 from jaxmc.model.space import Space, space_of
-from jaxmc.model.supports import real
 from jaxmc.trees import PyTree, entry_name, is_traced
 
 

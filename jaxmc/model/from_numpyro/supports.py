@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from numpyro.distributions import biject_to, constraints
 
-from jaxmc.model import supports
+from jaxmc.model import declare
 from jaxmc.model.bijected import CONSTRAINTS, Bijected
 from jaxmc.model.discrete import discrete
 from jaxmc.model.supports import Shape, Support
 from jaxmc.trees import is_traced
 
 _OWN = {
-    "simplex": supports.simplex,
-    "ordered_vector": supports.ordered,
-    "positive_definite": supports.covariance,
-    "corr_matrix": supports.correlation,
+    "simplex": declare.simplex,
+    "ordered_vector": declare.ordered,
+    "positive_definite": declare.covariance,
+    "corr_matrix": declare.correlation,
 }
 
 
@@ -24,7 +24,7 @@ def support_of(name: str, constraint: Any, shape: Shape) -> Support:
     if constraint.is_discrete:
         return _discrete(name, constraint, shape)
     if constraint is constraints.real:
-        return supports.real(shape)
+        return declare.real(shape)
     if isinstance(
         constraint, constraints.greater_than | constraints.less_than | constraints.interval
     ):
@@ -56,8 +56,8 @@ def _range(constraint: Any, shape: Shape) -> Support:
     low = getattr(constraint, "lower_bound", -math.inf)
     high = getattr(constraint, "upper_bound", math.inf)
     if not is_traced((low, high)) and np.all(low == 0) and np.all(high == math.inf):
-        return supports.positive(shape)
-    return supports.interval(_within(low, shape), _within(high, shape), shape)
+        return declare.positive(shape)
+    return declare.interval(_within(low, shape), _within(high, shape), shape)
 
 
 def _within(bound: Any, shape: Shape) -> Any:
