@@ -20,6 +20,8 @@ SEEDS = (0, 1, 2)
 LONGEST_PEER_RUN = 6.0
 # A configuration this many times slower than the best so far gets no more seeds.
 HOPELESS = 1.5
+# On a CPU, 64 chains of a model that takes this long already hide the cost of each operation.
+COSTLY = 10.0
 
 
 def time_jaxmc(target, moments, seed, **options):
@@ -68,6 +70,12 @@ def best_peer(target, moments, seeds, configurations):
         # More chains will not rescue a method that was this far behind with fewer.
         method = re.sub(r", [\d,]+ chains", "", name)
         if 2 * best[0] < fastest_seen.get(method, 0) < math.inf:
+            continue
+        if (
+            method in fastest_seen
+            and COSTLY < best[0] < math.inf
+            and jax.default_backend() == "cpu"
+        ):
             continue
         (peer, compilation), times = timed(compile_peer, build, target), []
         for seed in seeds:

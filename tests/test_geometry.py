@@ -87,8 +87,10 @@ def test_heavy_tails_have_the_right_quantiles():
     assert "tails of x are too heavy for a variance" in problems
 
 
-def test_far_tails_get_their_share():
-    draws = mc.sample(KEY, of_x(lambda x: -2 * jnp.log1p(x**2 / 3), mc.real(10)), ess=50_000)
+@pytest.mark.parametrize("thin", [None, 3])
+def test_far_tails_get_their_share(thin):
+    target = of_x(lambda x: -2 * jnp.log1p(x**2 / 3), mc.real(10))
+    draws = mc.sample(KEY, target, ess=50_000, thin=thin)
     assert_mean(draws, lambda p: (abs(p["x"]) > 30).mean(), 2 * stats.t(3).sf(30))
 
 

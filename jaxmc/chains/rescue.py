@@ -22,7 +22,7 @@ from jaxmc.trees import PyTree
 
 _GRADIENTS = 5000
 _FEWEST_ROUNDS, _MOST_ROUNDS = 4, 100
-_FIRST_STEP, _TRIALS = 0.6, 2
+_FIRST_STEP, _MOST_GROWTH, _TRIALS = 0.6, 1.3, 2
 _SHORTER = 0.6  # Than a round posterior's trajectory; momentum carries on from there.
 
 
@@ -51,16 +51,14 @@ def rescaled(
     is_better = width / float(kernel.step_size) < old_width / float(old.step_size)
     rounds = int(state.rounds) + steps // plan.round_length + _TRIALS * _FEWEST_ROUNDS
     state = state._replace(chains=chains, rounds=jax.device_put(np.int32(rounds)))
-    return warm._replace(
-        state=state._replace(kernel=kernel if is_better else old), is_rescaled=True
-    )
+    state = state._replace(kernel=kernel if is_better else old)
+    return warm._replace(state=state, is_rescaled=True)
 
 
 @light_jit()
 def _retuned(kernel: HMC, errors: Any, width: Any) -> Tuning:
-    step_size = kernel.step_size * step_size_ratio(errors, 0, kernel.tolerated_error()).clip(
-        max=1.3
-    )
+    ratio = step_size_ratio(errors, 0, kernel.tolerated_error())
+    step_size = kernel.step_size * jnp.minimum(ratio, _MOST_GROWTH)
     spread = Spread(jnp.full_like(step_size, _SHORTER), jnp.asarray(width, step_size.dtype))
     return shared_tuning(kernel.metric, step_size, spread, kernel.given, kernel.target.space.size)
 

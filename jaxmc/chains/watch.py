@@ -32,7 +32,8 @@ _HEAVY = 8.0  # Kurtosis; a Laplace distribution's is 6.
 _FEWEST_DRAWS, _MOST_DRAWS = 4000, 2**17
 _SAMPLE = 2**13  # Draws, always as many, so that one program serves every look at them.
 _MOST_NUMBERS = 2**24
-_FEWEST_STEPS, _FEWEST_CHAINS = 64, 16
+_FEWEST_STEPS = 64
+_FEWEST_ALONG = 16  # Chains, and draws of each.
 _SLOW = 0.004  # Effective draws for each gradient.
 _WIDER = 1.8
 
@@ -72,7 +73,7 @@ class Watch:
         return partial(narrowed, [np.asarray(_gradients(self.kernel.target, entries))])
 
     def _for_tails(self, checkup: Checkup, slowest: Sequence[int]) -> Remedy | None:
-        if not self.may_stretch or checkup.draws * checkup.chains < _FEWEST_DRAWS:
+        if not self.may_stretch or _kept(checkup) * checkup.chains < _FEWEST_DRAWS:
             return None
         rows = [row for leaf in checkup.columns for row in leaf]
         is_real = self.kernel.target.space.entries(lambda support: isinstance(support, Real))
@@ -86,11 +87,11 @@ class Watch:
     def _for_ridges(self, checkup: Checkup) -> Remedy | None:
         """Only early in a very slow run, whose draws are then no loss."""
         steps, kernel = checkup.steps * checkup.chains, self.kernel
-        if not self.may_rescale or checkup.steps < _FEWEST_STEPS or checkup.chains < _FEWEST_CHAINS:
+        if not self.may_rescale or checkup.steps < _FEWEST_STEPS:
             return None
         self.may_rescale = False
         slow = min(_SLOW * steps * int(kernel.num_steps), checkup.report.wanted_ess / 3)
-        if not checkup.smallest_ess < slow:
+        if not checkup.smallest_ess < slow or min(checkup.chains, _kept(checkup)) < _FEWEST_ALONG:
             return None
         free, white = self._coordinates(checkup)
         sd = free.std((1, 2), dtype=float).astype(free.dtype)
@@ -102,10 +103,14 @@ class Watch:
     def _coordinates(self, checkup: Checkup) -> tuple[np.ndarray, np.ndarray]:
         """Unconstrained and whitened, as `(coordinate, draw, chain)`."""
         chains = min(checkup.chains, _SAMPLE // 32)
-        draws = np.linspace(0, checkup.draws - 1, _SAMPLE // chains).astype(int)
+        draws = np.linspace(0, _kept(checkup) - 1, _SAMPLE // chains).astype(int)
         some = [leaf[:, draws, :chains] for leaf in checkup.columns]
         free, white = map(np.asarray, _coordinates(self.kernel, some))
         return free, white
+
+
+def _kept(checkup: Checkup) -> int:
+    return int(checkup.columns[0].shape[1])
 
 
 def _is_over(checkup: Checkup) -> bool:
