@@ -102,3 +102,18 @@ def test_a_second_process_finds_every_program_in_the_persistent_cache(tmp_path, 
     first, second = (output_of(python("-c", COUNT_CACHE_MISSES)).split() for _ in range(2))
     assert 4 <= int(first[0]) <= 7  # Each program is compiled once, though several are rehearsed.
     assert second == ["0", first[0]]
+
+
+GAUSSIAN_PROCESS = """
+import jax, jax.numpy as jnp, jaxmc as mc, numpy as np
+x = np.linspace(0, 5, 30)
+def log_density(scale):
+    cov = jnp.exp(-abs(x - x[:, None]) / scale) + 0.1 * np.eye(30)
+    return jax.scipy.stats.multivariate_normal.logpdf(np.sin(x), 0 * x, cov) - scale
+print(mc.sample(jax.random.key(0), mc.Target(log_density, mc.positive()), ess=5000).problems)
+"""
+
+
+@pytest.mark.quick
+def test_blocks_of_chains_that_factor_matrices_do_not_hang():
+    assert output_of(python("-c", GAUSSIAN_PROCESS)).strip() == "[]"

@@ -35,7 +35,7 @@ def _rehearse(shapes: Warmup, plan: Plan) -> None:
         return
     state = _zeros(shapes)
     runner = Runner(state.kernel, state.chains, plan.round_length)
-    lowered = runner.lower(state.kernel, runner.split(state.chains)[0])
+    lowered = runner.trace(state.kernel, runner.split(state.chains)[0]).lower()
     programs: list[Any] = [compile_aside(lowered, loop_options())]
     if plan.rounds:
         record = runner.join([runner.of_round(_zeros(lowered.out_info[1]))] * len(runner.blocks))

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from jaxmc.chains.stepping import Chains, Record, advance
 from jaxmc.compilation import compile_aside, loop_options, on_cpu
+from jaxmc.concurrency import most_copies
 from jaxmc.devices import device_count, local_parts, padded, place, spread
 from jaxmc.kernels.base import Kernel, visible
 from jaxmc.model.batch import in_blocks
@@ -91,6 +92,7 @@ class Runner:
         # JAX's settings are per thread, so the workers cannot trace, and need this one passed on.
         self._x64 = in_64_bit_mode()
         self._compiled: Any = None
+        self._at_once: int | None = None
 
     def round(self, kernel: Kernel, chains: Chains, steps: int) -> tuple[Chains, Record]:
         """Up to `round_length` steps, with their signals."""
@@ -103,7 +105,7 @@ class Runner:
 
         blocks = self.split(chains)
         kernel = self._ready(kernel, blocks)
-        return self.join(thread_map(of_block, blocks))
+        return self.join(thread_map(of_block, blocks, self._at_once))
 
     def of_round(self, record: Record) -> Record:
         position, stats = jax.tree.map(lambda x: x[..., : self.round_length, :], record[:2])
@@ -135,11 +137,12 @@ class Runner:
             divergences[where] = total[where]
             return block
 
-        return thread_map(of_block, list(zip(self.blocks, blocks, strict=True))), divergences
+        jobs = list(zip(self.blocks, blocks, strict=True))
+        return thread_map(of_block, jobs, self._at_once), divergences
 
-    def lower(self, kernel: Kernel, block: Chains) -> jax.stages.Lowered:
+    def trace(self, kernel: Kernel, block: Chains) -> jax.stages.Traced:
         sizes = {"capacity": self.capacity, "round_length": self.round_length}
-        return advance_on.lower(kernel, block, *[np.int32(1)] * 3, **sizes, mesh=self.mesh)
+        return advance_on.trace(kernel, block, *[np.int32(1)] * 3, **sizes, mesh=self.mesh)
 
     def split(self, chains: Chains) -> list[Chains]:
         if self.mesh is not None:
@@ -174,7 +177,9 @@ class Runner:
     def _ready(self, kernel: Kernel, blocks: list[Chains]) -> Kernel:
         kernel = place(kernel, self.mesh)
         if self._compiled is None:
-            self._compiled = compile_aside(self.lower(kernel, blocks[0]), loop_options()).result()
+            traced = self.trace(kernel, blocks[0])
+            self._compiled = compile_aside(traced.lower(), loop_options()).result()
+            self._at_once = most_copies(traced.jaxpr.jaxpr)
         return kernel
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmc.compilation import array_settings, is_staged, loop_options, on_cpu
+from jaxmc.concurrency import most_copies
 from jaxmc.devices import mesh_of, outside_users_mesh, place, spread, to_default_device
 from jaxmc.model.target import Target
 from jaxmc.parallel import core_count, thread_map
@@ -45,14 +46,15 @@ def map_blocks(
     length = -(-count // core_count())
     shares = np.arange(count + -count % length).clip(max=count - 1).reshape(-1, length)
     # JAX's settings are per thread, so the workers cannot compile, and need this one passed on.
-    compiled = _loop.lower(job, arguments, shares[0], None).compile(loop_options())
+    traced = _loop.trace(job, arguments, shares[0], None)
+    compiled = traced.lower().compile(loop_options())
     x64 = in_64_bit_mode()
 
     def run(numbers: np.ndarray) -> PyTree:
         with jax.enable_x64(x64):
             return jax.block_until_ready(compiled(arguments, numbers))
 
-    return thread_map(run, list(shares))
+    return thread_map(run, list(shares), most_copies(traced.jaxpr.jaxpr))
 
 
 def join_blocks(parts: list[PyTree], count: int) -> PyTree:
