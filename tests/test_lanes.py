@@ -46,3 +46,49 @@ def test_gradients_with_chains_last_equal_vmap(rows):
     found, expected = mc.hmc(target).evaluate(free, None), jax.vmap(target.evaluate, -1, -1)(free)
     for x, y in zip(found, expected, strict=True):
         np.testing.assert_allclose(x, y, rtol=1e-5, atol=1e-6 * rows)
+
+
+ROWS, COLUMNS = np.array([3, 0, 3, 7, -1]), np.array([[2, 0], [1, 1], [0, 9], [2, 2]])
+REARRANGEMENTS = {
+    "rows": lambda x: x[ROWS],
+    "columns": lambda x: x[:, COLUMNS],
+    "entries": lambda x: x[ROWS[:4, None], COLUMNS],
+    "filled": lambda x: x.at[ROWS].get(mode="fill", fill_value=5),
+    "along an axis": lambda x: jnp.take_along_axis(x, COLUMNS % 3, 1),
+    "no rows": lambda x: x[ROWS[:0]],
+    "own rows": lambda x: x[jnp.argsort(x[:, 0])],
+    "add": lambda x: x.at[ROWS].add(x[0] ** 2),
+    "add to a constant": lambda x: jnp.ones((9, 3)).at[ROWS[:4]].add(x),
+    "set a constant": lambda x: x.at[1:3, 0].set(2.0),
+    "one entry": lambda x: x.at[1, 2].divide(x[0, 0]),
+    "largest": lambda x: x.at[ROWS].max(x[1]),
+    "apply": lambda x: jax.lax.stop_gradient(x).at[ROWS[:3]].apply(jnp.cos) * x,
+    "mapped": lambda x: jax.vmap(lambda row, at: row.at[at].add(row[at]))(x, COLUMNS),
+    "own places": lambda x: x.at[x[:, 0].argmax()].set(1.0),
+    "joined": lambda x: jnp.concatenate([x, jnp.ones((4, 2)), x[:, :0]], 1),
+    "reshaped": lambda x: jnp.stack([x.reshape(2, 6), x.reshape(2, 6, order="F")]),
+    "spread": lambda x: jnp.broadcast_to(x[:, None, :1], (2, 4, 5, 3)),
+}
+
+
+@pytest.mark.parametrize("name", REARRANGEMENTS)
+def test_moving_entries_with_chains_last_equals_vmap(name):
+    def function(x, _):
+        move = REARRANGEMENTS[name]
+        return move(x), jax.grad(lambda x: jnp.sin(move(x)).sum())(x)
+
+    x = jnp.array(np.random.default_rng(0).normal(size=(4, 3, 5)))
+    ours = jax.jit(run_chains_last)(trace(function, x[..., 0], None), (x,), None)
+    expected = jax.jit(jax.vmap(function, (-1, None), -1))(x, None)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5, 1e-5), ours, expected)
+
+
+def test_keys_can_be_moved_with_chains_last():
+    def function(key, _):
+        keys = jax.random.split(key, 4)
+        keys = jnp.concatenate([keys[ROWS[:3]], jnp.broadcast_to(key, (2,)), KEY[None]])
+        return jax.random.key_data(keys.at[0].set(key).reshape(2, 3))
+
+    keys = jax.random.split(KEY, 5)
+    ours = jax.jit(run_chains_last)(trace(function, KEY, None), (keys,), None)
+    np.testing.assert_array_equal(ours, jax.vmap(function, (0, None), -1)(keys, None))

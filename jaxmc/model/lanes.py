@@ -91,6 +91,8 @@ def _apply(equation: JaxprEqn, inputs: list[Value], count: int) -> list[Value]:
         return _run(inner.jaxpr, [(x, False) for x in inner.consts] + inputs, count)
     if name == "reduce_sum" and on_cpu() and _sums_all_floats(equation):
         return [(_column_sums(arrays[0].reshape(-1, count)), True)]
+    if (moved := _rearranged(equation, inputs, count)) is not None:
+        return [(moved, True)]
     if name in _ELEMENTWISE:
         shape = equation.outvars[0].aval.shape  # type: ignore[attr-defined]
         spread = [
@@ -100,6 +102,43 @@ def _apply(equation: JaxprEqn, inputs: list[Value], count: int) -> list[Value]:
         return [(x, True) for x in bind(*spread)]
     axes = [-1 if varies else None for _, varies in inputs]
     return [(x, True) for x in jax.vmap(bind, axes, -1)(*arrays)]
+
+
+def _rearranged(equation: JaxprEqn, inputs: list[Value], count: int) -> jax.Array | None:
+    """The result of an operation that only moves entries, or None for any other.
+
+    `vmap` would transpose their operands, to have the chains in front.
+    """
+    name, params, result = equation.primitive.name, equation.params, equation.outvars[0].aval
+    shape = (*getattr(result, "shape", ()), count)
+
+    def spread(x: Any, varies: bool) -> jax.Array:
+        return x if varies else _for_all(x, jnp.shape(x), count)
+
+    def bind(*arrays: Any, **changed: Any) -> jax.Array:
+        return equation.primitive.bind(
+            *arrays, **equation.primitive.get_bind_params(params) | changed
+        )
+
+    if name == "concatenate":
+        return bind(*(spread(*own) for own in inputs))
+    if name == "reshape" and params["dimensions"] is None:
+        return jax.lax.reshape(inputs[0][0], shape)
+    if name == "broadcast_in_dim":
+        axes = (*params["broadcast_dimensions"], len(shape) - 1)
+        return jax.lax.broadcast_in_dim(inputs[0][0], shape, axes)
+    if name == "gather" and not inputs[1][1]:
+        numbers = params["dimension_numbers"]
+        numbers = numbers._replace(offset_dims=(*numbers.offset_dims, len(shape) - 1))
+        sizes = (*params["slice_sizes"], count)
+        return bind(inputs[0][0], inputs[1][0], dimension_numbers=numbers, slice_sizes=sizes)
+    if name.startswith("scatter") and not inputs[1][1]:
+        numbers, updates = params["dimension_numbers"], spread(*inputs[2])
+        numbers = numbers._replace(
+            update_window_dims=(*numbers.update_window_dims, updates.ndim - 1)
+        )
+        return bind(spread(*inputs[0]), inputs[1][0], updates, dimension_numbers=numbers)
+    return None
 
 
 def _sums_all_floats(equation: JaxprEqn) -> bool:
