@@ -16,8 +16,9 @@ import jaxmc as mc
 
 WANTED = 100_000
 SEEDS = (0, 1, 2)
-# A peer's run is extrapolated once it has sampled for this long.
-LONGEST_PEER_RUN = 6.0
+# A peer's run is extrapolated once it has sampled for this long, and so is jaxmc's if a tenth of
+# the way takes longer.
+LONGEST_RUN = 6.0
 # A configuration this many times slower than the best so far gets no more seeds.
 HOPELESS = 1.5
 # On a CPU, 64 chains of a model that takes this long already hide the cost of each operation.
@@ -25,13 +26,17 @@ COSTLY = 10.0
 
 
 def time_jaxmc(target, moments, seed, **options):
-    draws, seconds = timed(mc.sample, jax.random.key(seed), target, ess=WANTED, **options)
+    sample = partial(timed, mc.sample, jax.random.key(seed), target, **options)
+    draws, seconds = sample(ess=WANTED // 10)
+    warm = sample(num_draws=1)[1] if seconds > LONGEST_RUN else 0
+    if seconds - warm < LONGEST_RUN:
+        (draws, seconds), warm = sample(ess=WANTED), 0
     ess = score.smallest_ess(draws.values)
     of_mean, of_sd = score.errors(draws.values, moments)
     log(f"  jaxmc, seed {seed}: {seconds:.3g} s, ESS {ess:,.0f}, errors {of_mean:.3f} {of_sd:.3f}")
     right = score.is_right(draws.values, moments) and not draws.problems
     # Overshooting earns nothing; falling short by the judge's count is charged for.
-    return seconds * max(1, WANTED / ess) if right else math.inf
+    return warm + (seconds - warm) * max(1, WANTED / ess) if right else math.inf
 
 
 def time_peer(warm_up, draw, constrain, moments, seed, to_beat):
@@ -49,10 +54,10 @@ def time_peer(warm_up, draw, constrain, moments, seed, to_beat):
         values = constrain(np.concatenate(chunks).swapaxes(0, 1))
         ess = np.nan_to_num(score.smallest_ess(values)) + 1e-9
         total = warm + elapsed * WANTED / ess
-        lost = total > HOPELESS * to_beat and (ess > 5000 or elapsed > LONGEST_PEER_RUN / 3)
-        if ess >= 0.9 * WANTED or elapsed >= LONGEST_PEER_RUN or lost:
+        lost = total > HOPELESS * to_beat and (ess > 5000 or elapsed > LONGEST_RUN / 3)
+        if ess >= 0.9 * WANTED or elapsed >= LONGEST_RUN or lost:
             return total, score.is_right(values, moments, ess)
-        until = min(elapsed * min(WANTED / ess, 6), LONGEST_PEER_RUN)
+        until = min(elapsed * min(WANTED / ess, 6), LONGEST_RUN)
 
 
 def compile_peer(build, target):

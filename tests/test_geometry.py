@@ -13,6 +13,7 @@ from scipy import stats
 import jaxmc as mc
 from jaxmc.adaptation.metrics import Diagonal
 from jaxmc.kernels.narrowing import Narrowing, find_neck
+from jaxmc.kernels.retrying import Retrying
 from jaxmc.kernels.stretching import Stretching, find_tails
 
 EFFECTS = np.array([28, 8, -3, 7, -1, 1, 18, 12.0])  # Rubin (1981).
@@ -71,6 +72,27 @@ def test_narrowing_finds_the_stiff_coordinates_and_keeps_its_target():
     check = mc.check_kernel(KEY, kernel, exact, num_steps=50)
     assert check.passed
     assert check.moved > 0.99
+
+
+def test_retrying_moves_chains_in_a_neck_and_keeps_its_target():
+    z = np.random.default_rng(0).normal(size=(20_000, 10)).astype(np.float32)
+    exact = {"v": 3 * z[:, 0], "x": z[:, 1:] * np.exp(1.5 * z[:, :1])}
+    plain = mc.hmc(FUNNEL, 0.5, 4)
+    kernel = Retrying(plain.block, plain.tuning, plain.given, None)
+    check, without = (mc.check_kernel(KEY, own, exact, num_steps=50) for own in (kernel, plain))
+    assert check.passed
+    assert 1 - check.moved < (1 - without.moved) / 2
+
+
+def test_a_long_run_with_rare_divergences_retries_them():
+    def log_density(p):
+        return norm.logpdf(p["v"]) + norm.logpdf(p["x"], 0, jnp.exp(0.6 * p["v"])).sum()
+
+    target = mc.Target(log_density, {"v": mc.real(), "x": mc.real(9)})
+    draws = mc.sample(KEY, target, num_chains=32, ess=20_000)
+    assert isinstance(draws._go_on.__self__.warm.kernel, Retrying)
+    assert_moments(draws, "v", 0, 1)
+    assert_mean(draws, lambda p: p["v"] < -2.5, stats.norm.cdf(-2.5))
 
 
 def right_or_reported(target, exact, **options):

@@ -18,6 +18,7 @@ from jaxmc.compilation import light_jit
 from jaxmc.devices import place
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.narrowing import Narrowing, find_neck
+from jaxmc.kernels.retrying import Retrying
 from jaxmc.trees import PyTree
 
 _GRADIENTS = 5000
@@ -49,10 +50,9 @@ def rescaled(
         tuning = _retuned(kernel, np.concatenate(errors), width)
         kernel = replace(kernel, tuning=place(tuning, plan.mesh))
     is_better = width / float(kernel.step_size) < old_width / float(old.step_size)
-    rounds = int(state.rounds) + steps // plan.round_length + _TRIALS * _FEWEST_ROUNDS
-    state = state._replace(chains=chains, rounds=jax.device_put(np.int32(rounds)))
-    state = state._replace(kernel=kernel if is_better else old)
-    return warm._replace(state=state, is_rescaled=True)
+    state = state._replace(chains=chains, kernel=kernel if is_better else old)
+    steps += _TRIALS * _FEWEST_ROUNDS * plan.round_length
+    return _after(steps, warm._replace(state=state, is_rescaled=True))
 
 
 @light_jit()
@@ -61,6 +61,19 @@ def _retuned(kernel: HMC, errors: Any, width: Any) -> Tuning:
     step_size = kernel.step_size * jnp.minimum(ratio, _MOST_GROWTH)
     spread = Spread(jnp.full_like(step_size, _SHORTER), jnp.asarray(width, step_size.dtype))
     return shared_tuning(kernel.metric, step_size, spread, kernel.given, kernel.target.space.size)
+
+
+def retrying(steps: int, warm: Launch, runner: Runner) -> Launch:
+    """The steps so far count as warm-up."""
+    state, old = warm.state, warm.state.kernel
+    assert isinstance(old, HMC)
+    kernel = Retrying(old.block, old.tuning, old.given, old.metric_kind)
+    return _after(steps, warm._replace(state=state._replace(kernel=kernel)))
+
+
+def _after(steps: int, warm: Launch) -> Launch:
+    rounds = np.int32(int(warm.state.rounds) + steps // warm.plan.round_length)
+    return warm._replace(state=warm.state._replace(rounds=jax.device_put(rounds)))
 
 
 def narrowed(gradients: list[np.ndarray], warm: Launch, runner: Runner) -> Launch:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxmc.adaptation.metrics import Diagonal
 from jaxmc.adaptation.widths import widest
 from jaxmc.chains.launch import Launch
-from jaxmc.chains.rescue import narrowed, rescaled, taken_over
+from jaxmc.chains.rescue import narrowed, rescaled, retrying, taken_over
 from jaxmc.chains.runner import Runner
 from jaxmc.compilation import light_jit
 from jaxmc.devices import spans_hosts
@@ -19,6 +19,7 @@ from jaxmc.diagnostics.tails import kurtosis
 from jaxmc.draws.chains import Checkup
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.integrator import with_finite_gradient
+from jaxmc.kernels.retrying import Retrying
 from jaxmc.kernels.stretching import Stretching, find_tails
 from jaxmc.model.space import Space
 from jaxmc.model.supports import Real
@@ -27,6 +28,8 @@ from jaxmc.model.target import Target
 Remedy = Callable[[Launch, Runner], Launch]  # From chains that have been warmed up.
 
 _MANY_DIVERGE = 3e-3
+_SOME_DIVERGE = 3
+_LONG = 512  # Steps.
 _DIVERGED = 256
 _HEAVY = 8.0  # Kurtosis; a Laplace distribution's is 6.
 _FEWEST_DRAWS, _MOST_DRAWS = 4000, 2**17
@@ -39,7 +42,7 @@ _WIDER = 1.8
 
 
 def has_remedies(start: Launch) -> bool:
-    is_tuned_hmc = type(start.state.kernel) in (HMC, Stretching) and start.plan.rounds > 0
+    is_tuned_hmc = type(start.state.kernel) in (HMC, Retrying, Stretching) and start.plan.rounds > 0
     return is_tuned_hmc and not spans_hosts(start.plan.mesh)
 
 
@@ -61,7 +64,16 @@ class Watch:
         is_time = checkup.steps >= _FEWEST_STEPS
         if checkup.diverges and (_is_over(checkup) or (is_time and _most_diverge(checkup))):
             return self._for_necks(checkup)
-        return self._for_tails(checkup, slowest)
+        return self._for_tails(checkup, slowest) or self._for_traps(checkup)
+
+    def _for_traps(self, checkup: Checkup) -> Remedy | None:
+        """Over a long run, rare divergences catch some chain for long enough to spoil the ESS."""
+        report = checkup.report
+        is_long = checkup.steps >= _LONG and checkup.smallest_ess < report.wanted_ess / 3
+        is_prone = type(self.kernel) is HMC and report.divergences >= _SOME_DIVERGE
+        if not (is_long and is_prone) or _is_over(checkup):
+            return None
+        return partial(retrying, checkup.steps)
 
     def _for_necks(self, checkup: Checkup) -> Remedy:
         """Few chains are in a neck at any time, so the draws that diverged must show it."""
