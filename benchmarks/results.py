@@ -71,7 +71,8 @@ def of_size(size, folder):
     draws = mc.direct(KEY, exact, size)
     weighted = mc.importance(KEY, target, {"x": mc.dist.Normal(Y.mean(0), 0.4)}, num_draws=size)
     x, proposed = (np.asarray(own["x"][0]) for own in (draws, weighted))
-    weights, noisy = np.exp(np.asarray(weighted.log_weights[0])), close(0, 3 / size**0.5)
+    log_weights = np.asarray(weighted.log_weights[0])
+    weights, noisy = np.exp(log_weights), close(0, 3 / size**0.5)
 
     def case(name, ours, peer, theirs, check=close(2e-3, 1e-3)):  # noqa: B008
         return f"{name}, {size:,} draws", partial(race, ours, {peer: theirs}, check)
@@ -95,6 +96,7 @@ def of_size(size, folder):
         return np.load(folder / "theirs.npz")["x"]
 
     def weighted_sd():
+        weights = np.exp(log_weights)
         return np.sqrt(weights @ (proposed - weights @ proposed) ** 2)
 
     def simulate(key, p):

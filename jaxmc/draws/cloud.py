@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.compilation import array_settings, is_staged
+from jaxmc.compilation import apart, array_settings, is_staged
 from jaxmc.derivatives import detached, differentiated_as, is_float, moving_as
 from jaxmc.diagnostics import columns, weighted
 from jaxmc.diagnostics.apply import Statistic, diagnose
@@ -70,7 +70,10 @@ class Cloud(NamedTuple):
     @array_settings()
     def quantile(self, q: Array) -> PyTree:
         def of_equals(x: Array) -> Array:
-            return x.__array_namespace__().quantile(columns.pooled(x), q, axis=1).astype(x.dtype)
+            if not isinstance(x, np.ndarray):
+                return jnp.quantile(columns.pooled(x), q, axis=1).astype(x.dtype)
+            # NumPy sorts several times faster than it selects from unsorted values.
+            return np.quantile(columns.in_order(x), q, axis=1, overwrite_input=True).astype(x.dtype)
 
         def of_run(values: PyTree, log_weights: Array) -> PyTree:
             def statistic(x: Array) -> Array:
@@ -92,7 +95,7 @@ class Cloud(NamedTuple):
         if self._is_scored or not all(map(is_float, results)):
             _, (values,) = guard_jumps(_JUMPS, program, values)
         if program.operations.largest_array * self.size <= _MAPPED_AT_ONCE:
-            return self.each_run(jax.vmap(jax.vmap(program)))(values)
+            return self.each_run(partial(_map_at_once, program))(values)
         return self.each_run(partial(_map_in_blocks, program))(values)
 
     @property
@@ -186,6 +189,11 @@ class Cloud(NamedTuple):
 
 
 @jax.jit
+def _map_at_once(program: Program, values: PyTree) -> PyTree:
+    return jax.vmap(jax.vmap(program))(values)
+
+
+@jax.jit
 def _map_in_blocks(program: Program, values: PyTree) -> PyTree:
     axes = jax.tree.leaves(values)[0].shape[:2]
     results = points_first(map_points(program, points_last(in_a_row(values))))
@@ -222,7 +230,8 @@ def _estimate(values: PyTree, log_weights: jax.Array, what: str) -> PyTree:
         at = jnp.minimum(start, count - length)
         own, *parts = (jax.lax.dynamic_slice_in_dim(x, at, length) for x in (log_weights, *leaves))
         own = jnp.where(at + jnp.arange(length) < start, -jnp.inf, own)
-        return [[weighted.moments(x, power * own) for power in (1, 2)] for x in points_last(parts)]
+        own, *parts = apart(lambda *xs: xs, own, *points_last(parts))
+        return [[weighted.moments(x, power * own) for power in (1, 2)] for x in parts]
 
     def of_leaf(plain: weighted.Moments, squared: weighted.Moments) -> jax.Array:
         share = jnp.exp(squared.log_total - 2 * plain.log_total)  # One over the effective size.
