@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmc.approximate.modes import find_modes
-from jaxmc.compilation import array_settings
+from jaxmc.compilation import apart, array_settings
 from jaxmc.derivatives import detached
 from jaxmc.diagnostics.weighted import normalize
 from jaxmc.draws.draws import Draws
@@ -20,13 +20,12 @@ from jaxmc.failure import one_of
 from jaxmc.integrate.blocks import join_blocks, map_blocks, sharing
 from jaxmc.integrate.deliver import deliver
 from jaxmc.integrate.quadrature.accuracy import assess
-from jaxmc.integrate.quadrature.axes import Axis, Stretched
+from jaxmc.integrate.quadrature.axes import Axis, Stretched, position_of
 from jaxmc.integrate.quadrature.layout import Layout, axes_of, default_count, lay_out
 from jaxmc.integrate.quadrature.report import Quadrature
 from jaxmc.integrate.quadrature.rules import RULES, Midpoint, Rule
 from jaxmc.integrate.quadrature.search import search
 from jaxmc.integrate.quadrature.sweep import Cells, Grid, sum_box
-from jaxmc.model.batch import points_first
 from jaxmc.model.discrete import Discrete
 from jaxmc.model.target import Target, as_target
 from jaxmc.precision import widening
@@ -156,9 +155,8 @@ def _finish(fine: Grid, parts: list[PyTree], coarse_parts: list[PyTree]) -> Draw
         log_weights = _unboxed(fine, log_mass) - sums.log_total
     else:
         sampled, (entries, log_weights, _) = _sample_cells(fine, boxes.log_total)
-    values, log_weights = jax.tree.map(
-        lambda x: x[None], (points_first(fine.positions(entries)), log_weights)
-    )
+    values = jax.vmap(partial(position_of, fine.target.space))(entries)[0]
+    values, log_weights = jax.tree.map(lambda x: x[None], (values, log_weights))
     error = jax.lax.stop_gradient(accuracy.evidence_error)
     report = Quadrature(
         replace(fine, differentiable=False), sums.marginals, accuracy, error, sampled
@@ -167,7 +165,7 @@ def _finish(fine: Grid, parts: list[PyTree], coarse_parts: list[PyTree]) -> Draw
 
 
 def _all_entries(grid: Grid) -> list[jax.Array]:
-    sides = [axis.points(jnp.arange(axis.count))[0] for axis in grid.axes]
+    sides = [apart(axis.points, jnp.arange(axis.count))[0] for axis in grid.axes]
     return [x.ravel() for x in jnp.meshgrid(*sides, indexing="ij")]
 
 
