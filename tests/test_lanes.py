@@ -92,3 +92,28 @@ def test_keys_can_be_moved_with_chains_last():
     keys = jax.random.split(KEY, 5)
     ours = jax.jit(run_chains_last)(trace(function, KEY, None), (keys,), None)
     np.testing.assert_array_equal(ours, jax.vmap(function, (0, None), -1)(keys, None))
+
+
+@pytest.mark.parametrize("on", [None, "x"])
+def test_a_users_vmap_of_a_kernel_equals_its_chains_one_by_one(on):
+    def log_density(p, y):
+        return -((y - p["x"][ROWS[:3]] * p["scale"]) ** 2).sum() - p["scale"] - p["x"] @ p["x"]
+
+    def evaluate(free, scale, y):
+        target = mc.Target(log_density, {"x": mc.real(4), "scale": mc.positive()}, y)
+        return mc.hmc(target, on=on).evaluate(free, {"x": jnp.zeros(4), "scale": scale})
+
+    def slope(*arguments):
+        return jax.grad(lambda *xs: evaluate(*xs).gradient.sum(), 2)(*arguments)
+
+    rng = np.random.default_rng(0)
+    shapes = [(2, 3, 4 if on else 5), (2, 3), (2, 3)]
+    free, scale, y = (jnp.array(rng.uniform(0.5, 1, shape)) for shape in shapes)
+    for function in (evaluate, slope):
+        rows = [function(free[i, j], scale[i, j], y[i]) for i, j in np.ndindex(2, 3)]
+        expected = jax.tree.map(lambda *xs: np.reshape(xs, (2, 3, *xs[0].shape)), *rows)
+        found = jax.vmap(jax.vmap(function, (0, 0, None)))(free, scale, y)
+        shared = jax.vmap(function, (0, None, None))(free[0], scale[0, 0], y[0])
+        for ours, one, wanted in zip(*map(jax.tree.leaves, (found, shared, expected)), strict=True):
+            np.testing.assert_allclose(ours, wanted, 1e-5, 1e-5)
+            np.testing.assert_allclose(one[0], wanted[0, 0], 1e-5, 1e-5)

@@ -91,6 +91,12 @@ def test_densities_and_intervals_honour_weights(weighted, grid, most, monkeypatc
     np.testing.assert_allclose(ends, expected, atol=0.04)
 
 
+def test_a_fit_is_plotted_by_its_draws():
+    fit = mc.laplace(of_x(lambda x: -((x - 3) ** 2) / 8, mc.real()))
+    x, density = np.ravel(mc.plot.density(fit))[0].lines[0].get_data()
+    np.testing.assert_allclose(density, stats.norm(3, 2).pdf(x), atol=0.02)
+
+
 def test_a_discrete_density_is_its_probabilities():
     ax = mc.plot.density(np.array([[0, 0, 0, 2]]))
     np.testing.assert_allclose(ax.lines[0].get_xydata(), [[0, 0.75], [2, 0.25]])

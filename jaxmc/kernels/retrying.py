@@ -42,7 +42,7 @@ class Retrying(HMC):
         momentum, step_size, for_decision = self.launch(key, own, step_size)
 
         def retry_some(carry: tuple[jax.Array, _End]) -> tuple[jax.Array, _End]:
-            waiting, end = carry
+            waiting = carry[0]
             # Places past the last chain fill the group up, and their results are dropped.
             (some,) = jnp.nonzero(waiting, size=-(-len(waiting) // _SHARE), fill_value=len(waiting))
             launched = jax.tree.map(

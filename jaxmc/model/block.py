@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmc.failure import a_function
 from jaxmc.model.discrete import Discrete
-from jaxmc.model.lanes import map_chains_last
+from jaxmc.model.lanes import call_for_one_chain, map_chains_last
 from jaxmc.model.program import Program, trace
 from jaxmc.model.space import Space
 from jaxmc.model.sparing import LARGE_ARRAY, sparing
@@ -113,10 +113,11 @@ class Block:
 
     def at_each(self, method: Callable[..., PyTree], free: jax.Array, position: PyTree) -> Any:
         """`method(self, free, position)`, of one chain or of many along a last axis."""
+        if self.target.largest_varying < LARGE_ARRAY:
+            call = call_for_one_chain if free.ndim == 1 else map_chains_last
+            return call(method, self, free, position)
         if free.ndim == 1:
             return method(self, free, position)
-        if self.target.largest_varying < LARGE_ARRAY:
-            return map_chains_last(method, self, free, position)
         return jax.vmap(partial(method, self), -1, -1)(free, position)
 
     def evaluate(self, free: jax.Array, position: PyTree) -> Point:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxmc.compilation import apart, on_cpu
+from jaxmc.derivatives import differentiated_as
 from jaxmc.model.program import Program
 from jaxmc.trees import PyTree
 
@@ -41,6 +42,29 @@ def map_chains_last(method: Callable[..., PyTree], owner: PyTree, *per_chain: Py
     of_one = jax.make_jaxpr(lambda own, owner: method(owner, *own), return_shape=True)
     closed, result = of_one(one_point(per_chain), owner)
     return _call(closed.jaxpr, result, closed.consts, per_chain, owner)
+
+
+@partial(jax.jit, static_argnums=0)
+def call_for_one_chain(method: Callable[..., PyTree], owner: PyTree, *own: PyTree) -> PyTree:
+    """`method(owner, *own)`, which a user's `vmap` turns into `map_chains_last`."""
+    mapped = jax.custom_batching.custom_vmap(method)
+
+    @mapped.def_vmap
+    def _(count: int, batched: Any, owner: PyTree, *own: PyTree) -> tuple[PyTree, PyTree]:
+        def with_chains_last(x: jax.Array, varies: bool) -> jax.Array:
+            return jnp.moveaxis(x, 0, -1) if varies else _for_all(x, x.shape, count)
+
+        if any(jax.tree.leaves(batched[0])):
+            axes = [0 if varies else None for varies in jax.tree.leaves(batched)]
+            leaves, structure = jax.tree.flatten((owner, *own))
+            result = jax.vmap(lambda *xs: method(*jax.tree.unflatten(structure, xs)), axes)(*leaves)
+        else:
+            per_chain = jax.tree.map(with_chains_last, own, tuple(batched[1:]))
+            result = map_chains_last(method, owner, *per_chain)
+            result = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), result)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return differentiated_as(mapped, method)(owner, *own)  # `custom_vmap` has no reverse mode.
 
 
 def one_point(points: PyTree) -> PyTree:
