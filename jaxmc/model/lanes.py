@@ -47,6 +47,8 @@ def map_chains_last(method: Callable[..., PyTree], owner: PyTree, *per_chain: Py
 @partial(jax.jit, static_argnums=0)
 def call_for_one_chain(method: Callable[..., PyTree], owner: PyTree, *own: PyTree) -> PyTree:
     """`method(owner, *own)`, which a user's `vmap` turns into `map_chains_last`."""
+    if not all(jax.typeof(x).sharding.mesh.empty for x in jax.tree.leaves(own)):
+        return method(owner, *own)  # The trace of one chain knows nothing of the user's mesh.
     mapped = jax.custom_batching.custom_vmap(method)
 
     @mapped.def_vmap
