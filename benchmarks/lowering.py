@@ -36,6 +36,7 @@ def count(operation, functions, depth, counts):
 def main():
     jax.default_backend = lambda: "gpu"  # jaxmc then traces what it would for an accelerator.
     print("| Posterior | Loops | Branches | Operations for each leapfrog step | For each draw |")
+    print("|---" * 5 + "|")
     for name in ("eight_schools", "kidiq", "radon", "irt"):
         target = mc.Target(*posteriors.load(name, sys.argv[1]))
         request = request_of(1, None, None, None)
