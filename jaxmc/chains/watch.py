@@ -69,11 +69,12 @@ class Watch:
     def _for_traps(self, checkup: Checkup) -> Remedy | None:
         """Over a long run, rare divergences catch some chain for long enough to spoil the ESS."""
         report = checkup.report
-        is_long = checkup.steps >= _LONG and checkup.smallest_ess < report.wanted_ess / 3
         is_prone = type(self.kernel) is HMC and report.divergences >= _SOME_DIVERGE
-        if not (is_long and is_prone) or _is_over(checkup):
+        # The ESS of every entry is costly, so it is asked for last.
+        if not is_prone or checkup.steps < _LONG or _is_over(checkup):
             return None
-        return partial(retrying, checkup.steps)
+        is_far = checkup.smallest_ess < report.wanted_ess / 3
+        return partial(retrying, checkup.steps) if is_far else None
 
     def _for_necks(self, checkup: Checkup) -> Remedy:
         """Few chains are in a neck at any time, so the draws that diverged must show it."""

@@ -70,9 +70,7 @@ class Grid:
         axes = [a.with_rule(a.rule.coarser()) if a.count > 3 else a for a in self.axes]
         return Grid(self.target, axes, self.differentiable)
 
-    def positions(
-        self, entries: list[jax.Array], fn: Callable[[PyTree], PyTree] = lambda p: p
-    ) -> PyTree:
+    def positions(self, entries: list[jax.Array], fn: Callable[[PyTree], PyTree]) -> PyTree:
         """`fn` of each position, along the last axis."""
         return map_points(lambda own: fn(position_of(self.target.space, own)[0]), entries)
 
