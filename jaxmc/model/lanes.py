@@ -102,13 +102,15 @@ def _run(jaxpr: Jaxpr, inputs: list[Value], count: int) -> list[Value]:
     return list(map(read, jaxpr.outvars))
 
 
-def _apply(equation: JaxprEqn, inputs: list[Value], count: int) -> list[Value]:
-    def bind(*arrays: Any) -> list[Any]:
-        primitive = equation.primitive
-        with equation.ctx.manager:
-            result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
-        return result if primitive.multiple_results else [result]
+def _bind(equation: JaxprEqn, *arrays: Any, **changed: Any) -> list[Any]:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params) | changed)
+    return result if primitive.multiple_results else [result]
 
+
+def _apply(equation: JaxprEqn, inputs: list[Value], count: int) -> list[Value]:
+    bind = partial(_bind, equation)
     name, arrays = equation.primitive.name, [x for x, _ in inputs]
     if not any(varies for _, varies in inputs):
         return [(x, False) for x in bind(*arrays)]
@@ -142,9 +144,7 @@ def _rearranged(equation: JaxprEqn, inputs: list[Value], count: int) -> jax.Arra
         return x if varies else _for_all(x, jnp.shape(x), count)
 
     def bind(*arrays: Any, **changed: Any) -> jax.Array:
-        return equation.primitive.bind(
-            *arrays, **equation.primitive.get_bind_params(params) | changed
-        )
+        return _bind(equation, *arrays, **changed)[0]
 
     if name == "concatenate":
         return bind(*(spread(*own) for own in inputs))
