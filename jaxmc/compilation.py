@@ -27,7 +27,7 @@ if jax.__version_info__ < (0, 11):  # Its older code generator, since removed, t
 
 
 def on_cpu() -> bool:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = jax.config.jax_default_device
     return bool(getattr(chosen, "platform", chosen or jax.default_backend()) == "cpu")
 
 

@@ -24,7 +24,7 @@ def mesh_of(mesh: Any, arguments: PyTree = ()) -> Mesh | None:
     """The user's mesh with automatic axes. By default all local devices, unless the caller has
     chosen one, or is tracing `arguments` for a program that may be anywhere."""
     if mesh is None:
-        chosen = jax.config.jax_default_device is not None  # type: ignore[attr-defined]
+        chosen = jax.config.jax_default_device is not None
         if jax.local_device_count() == 1 or chosen or is_staged(arguments):
             return None
         mesh = Mesh(jax.local_devices(), "chains")

@@ -27,7 +27,7 @@ class CannotWiden(Exception):
 
 
 def in_64_bit_mode() -> bool:
-    return bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+    return bool(jax.config.jax_enable_x64)
 
 
 @contextmanager

@@ -93,12 +93,12 @@ def _explain(target: Target, peak: Peak, coarse: np.ndarray) -> str:
     along = target.space.named(np.asarray(~(peak.direction < peak.direction.max() / 4)))
     if peak.log_density == np.inf:
         return f"The density grows without bound toward {place}. Check that it is proper."
-    if not np.isfinite(peak.log_density):
+    if not np.isfinite(float(peak.log_density)):
         return (
             f"No start has a finite log-density; for example {place}. Check that each support "
             "matches the density and that the data are possible, or pass init=."
         )
-    if np.isnan(peak.curvature):
+    if np.isnan(float(peak.curvature)):
         return (
             f"The search did not converge: the derivatives are not finite at {place}. The density "
             "may be unbounded there, or have a jnp.where whose unused branch is NaN."

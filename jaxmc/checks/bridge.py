@@ -36,7 +36,7 @@ class Evidence(NamedTuple):
 
     @property
     def problems(self) -> list[str]:
-        if np.isnan(self.log_evidence).any():
+        if np.isnan(np.asarray(self.log_evidence)).any():
             return [
                 "The draws are constant, or the target's density is zero or NaN at them. Check "
                 "that they are this target's."

@@ -64,7 +64,7 @@ def simulator_of(
     programs = _cached_programs if holds_only_arrays(prior) else _programs
     shapes = programs(prior, ())[0].operations.result
     flat, rebuild = flatten(wanted)
-    if not (is_traced(flat) or np.isfinite(flat).all()):
+    if not (is_traced(flat) or np.isfinite(np.asarray(flat)).all()):
         raise ValueError(f"The summary of observed must be finite, got {wanted}.")
 
     def traced(as_key: Callable[[jax.Array], Key]) -> Program:

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params  # type: ignore[attr-defined]
 
 _TRULY_FLOAT32: set[int] = set()  # Checksums of arrays that stayed so when caches were dropped.
 

@@ -1,7 +1,7 @@
 """One pass over every point of a grid, a box at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -74,7 +74,7 @@ class Grid:
         """`fn` of each position, along the last axis."""
         return map_points(lambda own: fn(position_of(self.target.space, own)[0]), entries)
 
-    def cells(self, indices: list[jax.Array]) -> Cells:
+    def cells(self, indices: Sequence[jax.Array]) -> Cells:
         """The `indices` along the axes broadcast against each other."""
         points = [apart(axis.points, index) for axis, index in zip(self.axes, indices, strict=True)]
         entries = [x.ravel() for x in jnp.broadcast_arrays(*(value for value, _ in points))]
