@@ -156,6 +156,7 @@ def steps_taken(rounds: Any, plan: Plan) -> Any:
 def close_round(state: Warmup, record: Record, *, plan: Plan) -> Warmup:
     """Check the chains, tune the kernel, and restart lost chains."""
     kernel, climb, rounds = state.kernel, state.climb, state.rounds + 1
+    record = record.first_rows(plan.round_length)
     of_chains = jax.vmap(partial(_coordinates, kernel), -1, -1)
     free = jax.vmap(of_chains, -2, -2)(burn_in.observations(record.position))
     states, arrived = state.chains.states, jnp.array(True)

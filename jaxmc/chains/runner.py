@@ -95,12 +95,10 @@ class Runner:
         self._at_once: int | None = None
 
     def round(self, kernel: Kernel, chains: Chains, steps: int) -> tuple[Chains, Record]:
-        """Up to `round_length` steps, with their signals."""
+        """Up to `round_length` steps, with their signals. The draws may have spare rows."""
 
         def of_block(block: Chains) -> tuple[Chains, Record]:
             block, record = self._advance(kernel, block, steps, 1, 0)
-            if len(self.blocks) > 1:
-                record = jax.tree.map(np.asarray, record)
             return block, self.of_round(record)
 
         blocks = self.split(chains)
@@ -108,8 +106,10 @@ class Runner:
         return self.join(thread_map(of_block, blocks, self._at_once))
 
     def of_round(self, record: Record) -> Record:
-        position, stats = jax.tree.map(lambda x: x[..., : self.round_length, :], record[:2])
-        return record._replace(position=position, stats=stats)
+        """On the host, spare rows would be copied; on a device, cutting them off takes calls."""
+        if len(self.blocks) == 1:
+            return record
+        return jax.tree.map(np.asarray, record).first_rows(self.round_length)
 
     def fill(
         self, kernel: Kernel, blocks: list[Chains], out: PyTree, steps: int, thin: int, phase: int

@@ -25,6 +25,10 @@ class Record(NamedTuple):
     signals: PyTree
     divergences: jax.Array  # One count per chain.
 
+    def first_rows(self, count: int) -> "Record":
+        position, stats = jax.tree.map(lambda x: x[..., :count, :], self[:2])
+        return self._replace(position=position, stats=stats)
+
 
 def new_chains(key: Key, states: Any) -> Chains:
     """From states with chains on the last axis."""
