@@ -7,6 +7,7 @@ from helpers import KEY
 import jaxmc as mc
 from jaxmc.model.lanes import run_chains_last
 from jaxmc.model.program import trace
+from jaxmc.products import column_sums, times_columns
 
 pytestmark = pytest.mark.quick
 
@@ -46,6 +47,29 @@ def test_gradients_with_chains_last_equal_vmap(rows):
     found, expected = mc.hmc(target).evaluate(free, None), jax.vmap(target.evaluate, -1, -1)(free)
     for x, y in zip(found, expected, strict=True):
         np.testing.assert_allclose(x, y, rtol=1e-5, atol=1e-6 * rows)
+
+
+@pytest.mark.parametrize("length", [3, 16, 37])
+def test_for_an_accelerator_short_loops_are_unrolled_with_the_same_gradient(length, monkeypatch):
+    def log_density(z):
+        return -(jax.lax.scan(lambda x, z: (jnp.sin(x) + z,) * 2, 0.0, z)[1] ** 2).sum()
+
+    monkeypatch.setattr("jaxmc.model.lanes.on_cpu", lambda: False)
+    z = np.random.default_rng(0).normal(size=(length, 5)).astype(np.float32)
+    program = trace(jax.grad(log_density), z[:, 0])
+    traced = jax.jit(run_chains_last).trace(program, z, ())
+    assert str(traced.jaxpr).count("unroll=16") == 2
+    expected = jax.vmap(jax.grad(log_density), -1, -1)(z)
+    np.testing.assert_allclose(run_chains_last(program, z, ()), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 12, 13, 17, 516, 517, 7001])
+@pytest.mark.parametrize("chains", [(), (5,)])
+def test_products_and_sums_of_every_length(rows, chains):
+    rng = np.random.default_rng(rows)
+    matrix, x = rng.integers(-9, 9, (3, rows)) * 1.0, rng.integers(-9, 9, (rows, *chains)) * 1.0
+    np.testing.assert_array_equal(times_columns(matrix, x), matrix @ x)
+    np.testing.assert_array_equal(column_sums(x), x.sum(0))
 
 
 ROWS, COLUMNS = np.array([3, 0, 3, 7, -1]), np.array([[2, 0], [1, 1], [0, 9], [2, 2]])

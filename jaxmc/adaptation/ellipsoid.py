@@ -12,7 +12,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmc.adaptation.metrics import Dense, Diagonal, matmul
+from jaxmc.adaptation.metrics import Dense, Diagonal
+from jaxmc.products import matmul
 from jaxmc.trees import select
 
 _LARGEST_DENSE = 128

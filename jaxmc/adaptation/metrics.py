@@ -11,19 +11,10 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
+from jaxmc.products import matmul, times_columns
 from jaxmc.trees import pytree
 
 _MOST_SOLVED = 8192
-
-
-def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    """At full precision: accelerators round float32 products to 10 bits or fewer by default."""
-    return jnp.matmul(a, b, precision="highest")
-
-
-def column_sums(x: jax.Array) -> jax.Array:
-    """As a product, since XLA does not vectorize a sum down a few rows on a CPU."""
-    return matmul(jnp.ones(len(x), x.dtype), x)
 
 
 def scale_rows(factors: jax.Array, x: jax.Array) -> jax.Array:
@@ -52,10 +43,10 @@ class Dense:
     factor: jax.Array  # Lower triangular.
 
     def velocity(self, momentum: jax.Array) -> jax.Array:
-        return matmul(self.factor, momentum)
+        return times_columns(self.factor, momentum)
 
     def force(self, gradient: jax.Array) -> jax.Array:
-        return matmul(self.factor.T, gradient)
+        return times_columns(self.factor.T, gradient)
 
     def whiten(self, moves: jax.Array) -> jax.Array:
         solve = partial(jax.lax.linalg.triangular_solve, self.factor, left_side=True, lower=True)

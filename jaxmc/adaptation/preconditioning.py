@@ -14,7 +14,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmc.adaptation.metrics import Dense, Diagonal, LowRank, Metric, matmul
+from jaxmc.adaptation.metrics import Dense, Diagonal, LowRank, Metric
+from jaxmc.products import matmul
 from jaxmc.trees import select
 
 METRICS = ("diagonal", "dense", "low_rank")

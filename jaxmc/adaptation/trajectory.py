@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxmc.adaptation.metrics import matmul
+from jaxmc.products import matmul
 
 _GROSS_ERROR = 10.0
 # Gross errors at a wall do not fall with the step size, so stop once the others are this small.

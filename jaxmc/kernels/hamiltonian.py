@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmc.adaptation import hamiltonian
 from jaxmc.adaptation.hamiltonian import Given, Move, Tuning
-from jaxmc.adaptation.metrics import Diagonal, Metric, column_sums
+from jaxmc.adaptation.metrics import Diagonal, Metric
 from jaxmc.adaptation.preconditioning import METRICS, initial_metric
 from jaxmc.adaptation.trajectory import step_size_ratio
 from jaxmc.failure import one_of, real_number
@@ -20,6 +20,7 @@ from jaxmc.kernels.caching import Caching, CachingState
 from jaxmc.kernels.integrator import Evaluate, with_finite_gradient
 from jaxmc.model.block import Block
 from jaxmc.model.target import Point
+from jaxmc.products import column_sums
 from jaxmc.trees import Key, PyTree, is_traced, pytree, static
 
 DIVERGENT_ENERGY = 1000.0

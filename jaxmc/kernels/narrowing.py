@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.adaptation.metrics import Metric, matmul, scale_rows
+from jaxmc.adaptation.metrics import Metric, scale_rows
 from jaxmc.kernels.accept import accept_or_stay
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.hamiltonian import Own, Transition, energy_error, is_divergent
@@ -20,6 +20,7 @@ from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.integrator import Evaluate, leapfrog
 from jaxmc.kernels.noise import normal, split
 from jaxmc.model.target import Point
+from jaxmc.products import matmul
 from jaxmc.trees import Key, pytree
 
 _DOUBT = 0.7  # The sd of the drawn log tightness.

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.adaptation.hamiltonian import Given
-from jaxmc.adaptation.metrics import column_sums
 from jaxmc.failure import whole_number
 from jaxmc.kernels.accept import accept_or_stay
 from jaxmc.kernels.hamiltonian import Hamiltonian, Own, Transition, energy_error, is_divergent
@@ -18,6 +17,7 @@ from jaxmc.kernels.integrator import Evaluate, leapfrog
 from jaxmc.kernels.noise import normal, uniforms
 from jaxmc.model.block import continuous_block
 from jaxmc.model.target import Point, Target
+from jaxmc.products import column_sums
 from jaxmc.trees import Key, pytree, select
 from jaxmc.widening import remembered
 

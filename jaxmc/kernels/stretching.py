@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.adaptation.metrics import Diagonal, Metric, column_sums, scale_rows
+from jaxmc.adaptation.metrics import Diagonal, Metric, scale_rows
 from jaxmc.compilation import light_jit
 from jaxmc.diagnostics.tails import kurtosis
 from jaxmc.kernels.base import Kernel
@@ -18,6 +18,7 @@ from jaxmc.kernels.hamiltonian import Own, Transition
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.integrator import Evaluate
 from jaxmc.model.target import Point
+from jaxmc.products import column_sums
 from jaxmc.trees import Key, pytree
 
 _HEAVY = 4.5  # Kurtosis; a Gaussian's is 3.

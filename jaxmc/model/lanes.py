@@ -14,7 +14,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxmc.compilation import apart, on_cpu
 from jaxmc.derivatives import differentiated_as
-from jaxmc.model.program import Program
+from jaxmc.model.program import Program, equations_of
+from jaxmc.products import column_sums
 from jaxmc.trees import PyTree
 
 # The operations that broadcast their inputs; `vmap` leaves the chains of the others in place.
@@ -24,8 +25,7 @@ _ELEMENTWISE |= {"and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge", "clamp"
 # XLA would repeat these steps of a random draw in every fusion that uses it.
 _COSTLY = ("random_bits", "erf_inv")
 _MANY = 8
-_FOLDS, _FOLDED_FROM = 6, 512
-_LONGEST_PRODUCT = 1024  # Longer sums need the accuracy of a pairwise reduction.
+_MOST_TURNS, _MOST_UNROLLED = 16, 512  # The second counts operations, which take time to compile.
 
 Value = tuple[Any, bool]  # An array, and whether it has a chain axis.
 
@@ -117,8 +117,10 @@ def _apply(equation: JaxprEqn, inputs: list[Value], count: int) -> list[Value]:
     if name == "jit":
         inner = equation.params["jaxpr"]
         return _run(inner.jaxpr, [(x, False) for x in inner.consts] + inputs, count)
+    if name == "scan" and not on_cpu():
+        bind = partial(bind, unroll=_unrolling(equation))
     if name == "reduce_sum" and on_cpu() and _sums_all_floats(equation):
-        return [(_column_sums(arrays[0].reshape(-1, count)), True)]
+        return [(column_sums(arrays[0].reshape(-1, count)), True)]
     if (moved := _rearranged(equation, inputs, count)) is not None:
         return [(moved, True)]
     if name in _ELEMENTWISE:
@@ -167,22 +169,17 @@ def _rearranged(equation: JaxprEqn, inputs: list[Value], count: int) -> jax.Arra
     return None
 
 
+def _unrolling(scan: JaxprEqn) -> int:
+    """On an accelerator each turn of a loop costs its launches, and turns side by side fuse."""
+    body = list(equations_of(scan.params["jaxpr"].jaxpr))
+    if scan.params["unroll"] != 1 or any(own.primitive.name in ("scan", "while") for own in body):
+        return scan.params["unroll"]
+    return max(1, min(_MOST_TURNS, _MOST_UNROLLED // (len(body) + 1)))
+
+
 def _sums_all_floats(equation: JaxprEqn) -> bool:
     terms, total = equation.invars[0].aval, equation.outvars[0].aval
     return not total.shape and terms.dtype.kind == "f" and terms.size > 1  # type: ignore[attr-defined]
-
-
-def _column_sums(terms: jax.Array) -> jax.Array:
-    """XLA vectorizes a product with ones, and not a sum down the columns."""
-    rest: Any = 0
-    if len(terms) > _FOLDED_FROM:
-        # Sums of slices fuse with what makes the terms, which are then never stored.
-        length = len(terms) // _FOLDS
-        slices = [terms[i * length : (i + 1) * length] for i in range(_FOLDS)]
-        terms, rest = sum(slices[1:], slices[0]), sum(terms[_FOLDS * length :])
-    if len(terms) > _LONGEST_PRODUCT:
-        return terms.sum(0) + rest
-    return jnp.ones(len(terms), terms.dtype) @ terms + rest
 
 
 def _for_all(x: Any, shape: tuple[int, ...], count: int) -> jax.Array:

@@ -34,7 +34,7 @@ class Operations:
         self.inputs = list(jaxpr.invars)
         self.jaxpr = jaxpr = _detached(jaxpr)  # Its first inputs are the constants.
         self.result = result
-        equations = list(_equations(jaxpr))
+        equations = list(equations_of(jaxpr))
         self._identity = (
             str(jaxpr),
             jax.tree.structure(result),
@@ -67,7 +67,7 @@ class Operations:
             if any(not isinstance(v, Literal) and v in reached for v in equation.invars):
                 reached.update(equation.outvars)
                 inner = (
-                    e for jaxpr in jaxprs_in_params(equation.params) for e in _equations(jaxpr)
+                    e for jaxpr in jaxprs_in_params(equation.params) for e in equations_of(jaxpr)
                 )
                 equations += [equation, *inner]
         return _largest_array(equations)
@@ -153,10 +153,10 @@ def _snapshot(constant: Any) -> jax.Array:
     return jax.device_put(np.array(constant))
 
 
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+def equations_of(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     yield from jaxpr.eqns
     for inner in subjaxprs(jaxpr):
-        yield from _equations(inner)
+        yield from equations_of(inner)
 
 
 def _largest_array(equations: list[JaxprEqn]) -> int:
