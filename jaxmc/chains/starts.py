@@ -40,7 +40,7 @@ def point_of(kernel: Kernel, state: Any) -> Point:
 
 
 def one_chain(states: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), states)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], jax.typeof(x).dtype), states)
 
 
 def find_starts(
