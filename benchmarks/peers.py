@@ -143,23 +143,26 @@ def expert_recipe(log_density, dim, *, chains, pilot):
     return warm_up, draw
 
 
+# The usual winners on a CPU come first, so that hopeless ones can be cut short.
+VMAPPED = {
+    "expert recipe (window pilot)": partial(expert_recipe, pilot=window_pilot),
+    "BlackJAX ChEES": blackjax_chees,
+    "expert recipe (low-rank pilot)": partial(expert_recipe, pilot=low_rank_pilot),
+    "BlackJAX NUTS": blackjax_nuts,
+}
+
+
+def with_chains(names, counts):
+    return {
+        f"{name}, {n:,} chains": partial(VMAPPED[name], chains=n) for n in counts for name in names
+    }
+
+
 def configurations(dim, is_brief):
-    """By name, the usual winners first, so that hopeless ones can be cut short."""
-    vmapped = {
-        "expert recipe (window pilot)": partial(expert_recipe, pilot=window_pilot),
-        "BlackJAX ChEES": blackjax_chees,
-    }
-    if not is_brief:
-        vmapped["expert recipe (low-rank pilot)"] = partial(expert_recipe, pilot=low_rank_pilot)
-        vmapped["BlackJAX NUTS"] = blackjax_nuts
-    counts = (64, 256) if jax.default_backend() == "cpu" else (4096, 1024, 16384)
-    found = {
-        f"{name}, {n:,} chains": partial(build, chains=n)
-        for n in counts[: 1 if is_brief else None]
-        for name, build in vmapped.items()
-    }
+    """For a CPU."""
     if is_brief:
-        return found
+        return with_chains(list(VMAPPED)[:2], [64])
+    found = with_chains(VMAPPED, [64, 256])
     if dim <= LARGEST_DENSE:
         found["NumPyro NUTS, dense"] = partial(numpyro_nuts, dense=True)
     return found | {"NumPyro NUTS, diagonal": partial(numpyro_nuts, dense=False)}

@@ -15,13 +15,13 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 from measure import Mode, log
 
-SUITES = ["sampling", "kernels", "first_call", "nuts", "approximate", "integration", "results"]
+SUITES = ["sampling", "first_call", "nuts", "kernels", "approximate", "integration", "results"]
 SUITES += ["diagnostics", "distributions", "exact"]
 # For each suite, the seconds after which it begins no more cases.
 BUDGETS = {
     "full": dict.fromkeys(SUITES, math.inf),
     "quick": dict.fromkeys(SUITES, 20),
-    "gpu": {"sampling": 300, "kernels": 30} | dict.fromkeys(SUITES[3:], 8),
+    "gpu": {"sampling_on_gpu": 400} | dict.fromkeys(SUITES[3:], 8),
 }
 
 
@@ -67,7 +67,7 @@ def main():
     parser.add_argument("posteriordb")
     parser.add_argument("parts", nargs="*", default=[""])
     parser.add_argument("--mode", choices=BUDGETS, default="full")
-    parser.add_argument("--suite", action="append", choices=SUITES)
+    parser.add_argument("--suite", action="append", choices=[*SUITES, "sampling_on_gpu"])
     options = parser.parse_intermixed_args()
     mode, budgets, rows = (
         Mode(options.posteriordb, options.mode != "full"),

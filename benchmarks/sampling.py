@@ -18,7 +18,7 @@ WANTED = 100_000
 SEEDS = (0, 1, 2)
 # A peer's run is extrapolated once it has sampled for this long, and so is jaxmc's if a tenth of
 # the way takes longer.
-LONGEST_RUN = 6.0
+LONGEST_RUN = 6.0 if jax.default_backend() == "cpu" else 1.0
 # A configuration this many times slower than the best so far gets no more seeds.
 HOPELESS = 1.5
 # On a CPU, 64 chains of a model that takes this long already hide the cost of each operation.
@@ -68,6 +68,19 @@ def compile_peer(build, target):
     return traced.lower().compile(), draw, partial(score.constrained, target)
 
 
+def median_time(name, time_seed, seeds, to_beat):
+    """Infinite for a configuration that is wrong or beaten; and its least time."""
+    times = []
+    for seed in seeds:
+        seconds, right = time_seed(seed, to_beat)
+        times.append(seconds if right else math.inf)
+        log(f"  {name}, seed {seed}: {seconds:.3g} s" + ("" if right else ", wrong"))
+        beaten = sum(t > to_beat or t == math.inf for t in times) > len(seeds) // 2
+        if beaten or (right and seconds > HOPELESS * to_beat):
+            return math.inf, min(times)
+    return statistics.median(times), min(times)
+
+
 def best_peer(target, moments, seeds, configurations):
     """The fastest right configuration, as (seconds, name, seconds of compilation)."""
     best, fastest_seen = (math.inf, "none", math.nan), {}
@@ -76,23 +89,13 @@ def best_peer(target, moments, seeds, configurations):
         method = re.sub(r", [\d,]+ chains", "", name)
         if 2 * best[0] < fastest_seen.get(method, 0) < math.inf:
             continue
-        if (
-            method in fastest_seen
-            and COSTLY < best[0] < math.inf
-            and jax.default_backend() == "cpu"
-        ):
+        if method in fastest_seen and COSTLY < best[0] < math.inf:
             continue
-        (peer, compilation), times = timed(compile_peer, build, target), []
-        for seed in seeds:
-            seconds, right = time_peer(*peer, moments, seed, best[0])
-            times.append(seconds if right else math.inf)
-            log(f"  {name}, seed {seed}: {seconds:.3g} s" + ("" if right else ", wrong"))
-            beaten = sum(t > best[0] or t == math.inf for t in times) > len(seeds) // 2
-            if beaten or (right and seconds > HOPELESS * best[0]):
-                break
-        else:
-            best = min(best, (statistics.median(times), name, compilation))
-        fastest_seen[method] = min(times)
+        peer, compilation = timed(compile_peer, build, target)
+        time_seed = partial(time_peer, *peer, moments)
+        seconds, fastest_seen[method] = median_time(name, time_seed, seeds, best[0])
+        if seconds < best[0]:
+            best = seconds, name, compilation
     return best
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import numpy as np
 SIMULATED_PATH = Path(__file__).with_name("reference_simulated.json")
 REFERENCE = json.loads(SIMULATED_PATH.with_name("reference_moments.json").read_text())
 REFERENCE |= json.loads(SIMULATED_PATH.read_text())
+_MANY_CHAINS = 1024
+_SLOWEST = 8
 
 
 def constrained(target, free):
@@ -27,10 +30,25 @@ def smallest_ess(values):
         x = x.astype(float)
         return min(float(arviz.ess(y, method="mean")) for y in (x, (x - x.mean()) ** 2))
 
-    leaves = (np.reshape(leaf, (*leaf.shape[:2], -1)) for leaf in map(np.asarray, values.values()))
-    entries = [x for leaf in leaves for x in np.moveaxis(leaf, -1, 0) if np.ptp(x) != 0]
-    with ThreadPoolExecutor(2) as pool:
-        return float(np.min(list(pool.map(of_entry, entries)) or [np.nan]))
+    leaves = [np.reshape(leaf, (*leaf.shape[:2], -1)) for leaf in map(np.asarray, values.values())]
+    entries = [x for leaf in leaves for x in np.moveaxis(leaf, -1, 0)]
+    if len(leaves[0]) >= _MANY_CHAINS:
+        slowness = np.concatenate(list(map(_slowness, leaves)))
+        entries = [entries[i] for i in np.argsort(-slowness)[:_SLOWEST]]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        sizes = pool.map(of_entry, (x for x in entries if np.ptp(x) != 0))
+        return float(np.min(list(sizes) or [np.nan]))
+
+
+def _slowness(leaf):
+    """One over each entry's ESS per chain, which the means of many chains give to a few percent."""
+
+    def share(x):
+        between = x.mean(1).var(0, dtype=float)
+        return between / (between + x.var(1).mean(0, dtype=float))
+
+    deviation = leaf - leaf.mean(1).mean(0, dtype=float).astype(leaf.dtype)
+    return np.fmax(share(deviation), share(deviation**2))
 
 
 def errors(values, moments):
