@@ -53,7 +53,7 @@ def functions(x):
     yield "hdi", d.hdi, lambda x: array_stats.hdi(x, 0.9, axis=(0, 1)).T, None
     yield "ebfmi", d.ebfmi, bfmi, None
     tails = jax.vmap(blackjax.pareto_khat, -1)
-    yield "pareto_k", d.pareto_k, partial(array_stats.pareto_khat, **AXES), tails
+    yield "pareto_k", d.pareto_k, partial(array_stats.pareto_khat, prob=0.05, **AXES), tails
 
 
 def summaries(x):

@@ -83,11 +83,13 @@ def test_shapes_of_draws_match_arviz():
 
 
 def test_pareto_k_matches_arviz():
+    pytest.importorskip("arviz_stats", "1.4")
     theirs = pytest.importorskip("arviz_stats.base").array_stats.pareto_khat
     with jax.enable_x64(True):
         for x in (X, SAMPLES[3], SAMPLES[4], RNG(0).standard_cauchy((8, 300))):
             for tail in ("both", "left", "right"):
-                np.testing.assert_allclose(d.pareto_k(x, tail), theirs(x, tail=tail), atol=1e-7)
+                expected = theirs(x, tail=tail, prob=0.05)
+                np.testing.assert_allclose(d.pareto_k(x, tail), expected, atol=1e-7)
 
 
 def test_pareto_k_finds_each_tail():
