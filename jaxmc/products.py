@@ -31,9 +31,14 @@ def times_columns(matrix: jax.Array, x: jax.Array) -> jax.Array:
 
 @jax.jit
 def column_sums(terms: jax.Array) -> jax.Array:
-    """On a CPU, XLA vectorizes a product with ones, and not a sum down the columns."""
+    """`terms.sum(0)`."""
     if terms.ndim == 2 and 0 < len(terms) <= _SHORT_SUM:
         return _total(terms)
+    return jax.lax.platform_dependent(terms, cpu=_as_product, default=lambda x: x.sum(0))
+
+
+def _as_product(terms: jax.Array) -> jax.Array:
+    """On a CPU, XLA vectorizes a product with ones, and not a sum down the columns."""
     rest: jax.Array | int = 0
     if len(terms) > _FOLDED_FROM:
         # Sums of slices fuse with what makes the terms, which are then never stored.
@@ -42,7 +47,8 @@ def column_sums(terms: jax.Array) -> jax.Array:
         terms = reduce(operator.add, jnp.split(terms[:whole], _FOLDS))
     if len(terms) > _LONGEST_PRODUCT:
         return terms.sum(0) + rest
-    return matmul(jnp.ones(len(terms), terms.dtype), terms) + rest
+    # A CPU has one precision, but asking for the highest gets a loop nine times as slow.
+    return jnp.matmul(jnp.ones(len(terms), terms.dtype), terms, precision="default") + rest
 
 
 def _total(terms: jax.Array) -> jax.Array:
