@@ -159,10 +159,10 @@ def with_chains(names, counts):
 
 
 def configurations(dim, is_brief):
-    """For a CPU."""
+    counts = (64, 256) if jax.default_backend() == "cpu" else (4096, 1024, 16384)
     if is_brief:
-        return with_chains(list(VMAPPED)[:2], [64])
-    found = with_chains(VMAPPED, [64, 256])
+        return with_chains(list(VMAPPED)[:2], counts[:1])
+    found = with_chains(VMAPPED, counts)
     if dim <= LARGEST_DENSE:
         found["NumPyro NUTS, dense"] = partial(numpyro_nuts, dense=True)
     return found | {"NumPyro NUTS, diagonal": partial(numpyro_nuts, dense=False)}

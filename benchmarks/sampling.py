@@ -13,12 +13,13 @@ import score
 from measure import Row, log, timed, with_memory
 
 import jaxmc as mc
+from jaxmc.compilation import on_cpu
 
 WANTED = 100_000
 SEEDS = (0, 1, 2)
 # A peer's run is extrapolated once it has sampled for this long, and so is jaxmc's if a tenth of
 # the way takes longer.
-LONGEST_RUN = 6.0 if jax.default_backend() == "cpu" else 1.0
+LONGEST_RUN = 6.0 if on_cpu() else 1.0
 # A configuration this many times slower than the best so far gets no more seeds.
 HOPELESS = 1.5
 # On a CPU, 64 chains of a model that takes this long already hide the cost of each operation.
@@ -89,7 +90,7 @@ def best_peer(target, moments, seeds, configurations):
         method = re.sub(r", [\d,]+ chains", "", name)
         if 2 * best[0] < fastest_seen.get(method, 0) < math.inf:
             continue
-        if method in fastest_seen and COSTLY < best[0] < math.inf:
+        if on_cpu() and method in fastest_seen and COSTLY < best[0] < math.inf:
             continue
         peer, compilation = timed(compile_peer, build, target)
         time_seed = partial(time_peer, *peer, moments)

@@ -19,6 +19,7 @@ import score
 from measure import Row, log, timed
 
 import jaxmc as mc
+from jaxmc.parallel import core_count
 
 CHAINS = 4096
 # ChEES needs no pilot, whose one chain leaves a GPU idle.
@@ -117,6 +118,6 @@ def compare(name, group, mode):
 
 
 def cases(mode):
-    size = max(1, os.cpu_count() // (1 + len(PEERS)))
+    size = max(1, core_count() // (1 + len(PEERS)))
     for i, name in enumerate(posteriors.NAMES):
         yield name, partial(compare, name, tuple(posteriors.NAMES[i - i % size :][:size]), mode)
